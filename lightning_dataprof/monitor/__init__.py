@@ -1,0 +1,1 @@
+"""Time and memory: measuring them, forecasting them, and saying what to change."""

@@ -1,0 +1,133 @@
+"""`Report`: all that was found out, as plain data."""
+
+from __future__ import annotations
+
+import html
+import json
+import os
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..findings import Finding
+from ..monitor.advice import Speed
+from ..monitor.forecast import Memory
+from ..pipeline.scan import Scan
+from ..pipeline.values import Value, pooled
+from ..stats.result import Stats
+from . import terminal
+
+FORMAT = 1
+_SAVED_OF_A_FINDING = ("code", "severity", "place", "message", "fix", "note", "samples")
+
+
+@dataclass
+class StepRow:
+    """What one step gave, over the samples that were traced."""
+
+    name: str
+    type: str
+    shape: str
+    dtype: str
+    range: str
+    ms: float | None = None
+
+    @classmethod
+    def of(cls, name: str, values: list[Value], ms: float | None = None) -> StepRow:
+        first = values[0]
+        shape = f"{first.shape[1]}x{first.shape[0]}" if first.kind == "PIL" else str(list(first.shape))
+        varies = " (varies)" if len({value.shape for value in values}) > 1 else ""
+        return cls(name, f"{first.kind} {first.mode}".strip(), shape + varies, first.dtype, pooled(values).span, ms)
+
+
+def step_rows(scan: Scan) -> list[StepRow]:
+    rows = []
+    for calls in scan.steps:
+        steps = [step for _, step in calls]
+        if steps[0].previous is None:
+            rows.append(StepRow.of("(input)", [step.got for step in steps]))
+        middle = sorted(step.seconds for step in steps)[len(steps) // 2]
+        rows.append(StepRow.of(steps[0].name, [step.gave for step in steps], 1000 * middle))
+    if not rows and scan.main is not None:
+        rows.append(StepRow.of("(sample)", scan.column(scan.main)))
+    return rows
+
+
+@dataclass
+class Report:
+    """The outcome of the checks and measurements. Splits are "train", "val", "test" and "predict".
+
+    Attributes:
+        findings: Errors, warnings and notes, one for each cause.
+        not_checked: What could not be seen, and why.
+        memory: What each split weighs.
+        speed: How fast each split ran, and what to change.
+        stats: The statistics of each AutoNormalize, by name. The unnamed one is "default".
+        read: For each split, how many samples were read, and of how many.
+        steps: For each split, what each transform gave.
+    """
+
+    findings: list[Finding] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
+    memory: dict[str, Memory] = field(default_factory=dict)
+    speed: dict[str, Speed] = field(default_factory=dict)
+    stats: dict[str, Stats] = field(default_factory=dict)
+    read: dict[str, tuple[int, int]] = field(default_factory=dict)
+    steps: dict[str, list[StepRow]] = field(default_factory=dict)
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
+
+    @property
+    def warnings(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "warning"]
+
+    def without(self, splits: Iterable[str]) -> Report:
+        """What still holds when these splits are run anew."""
+        names = tuple(splits)
+
+        def others(by_split: dict[str, Any]) -> dict[str, Any]:
+            return {name: item for name, item in by_split.items() if not name.startswith(names)}
+
+        findings = [f for f in self.findings if f.severity != "error" and not f.place.startswith(names)]
+        gaps = [gap for gap in self.not_checked if not set(names) & set(gap.split())]
+        return Report(
+            findings,
+            gaps,
+            others(self.memory),
+            others(self.speed),
+            dict(self.stats),
+            others(self.read),
+            others(self.steps),
+        )
+
+    def to_json(self) -> str:
+        findings = [{name: getattr(finding, name) for name in _SAVED_OF_A_FINDING} for finding in self.findings]
+        rest = {name: value for name, value in vars(self).items() if name != "findings"}
+        return json.dumps({"format": FORMAT, "findings": findings, **rest}, default=asdict, indent=1)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.to_json(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Report:
+        saved: dict[str, Any] = json.loads(Path(path).read_bytes())
+        if not isinstance(saved, dict) or saved.get("format") not in range(1, FORMAT + 1):
+            raise ValueError(f"{path} is not a report, or is one from a newer release of lightning_dataprof")
+        return cls(
+            [Finding(**finding | {"samples": tuple(finding["samples"])}) for finding in saved["findings"]],
+            saved["not_checked"],
+            {split: Memory(**memory) for split, memory in saved["memory"].items()},
+            {split: Speed(**speed) for split, speed in saved["speed"].items()},
+            {name: Stats.from_dict(stats) for name, stats in saved["stats"].items()},
+            {split: tuple(counts) for split, counts in saved["read"].items()},
+            {split: [StepRow(**row) for row in rows] for split, rows in saved["steps"].items()},
+        )
+
+    def __str__(self) -> str:
+        return terminal.plain(self)
+
+    def _repr_html_(self) -> str:
+        return f'<pre style="white-space: pre-wrap">{html.escape(str(self))}</pre>'

@@ -1,0 +1,234 @@
+"""Sees each batch as Lightning fetches it: how long that took, how large it is, and which samples it holds."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ..audit import Audit
+from ..checks.spec import batch_contract
+from ..checks.workers import StreamWatch
+from ..findings import DataProfError
+from ..monitor.forecast import Memory, memory_limits
+from ..monitor.meter import Meter
+from ..pipeline.batches import Path, TooComplex, count_samples, fields, leaf_bytes, signature
+from ..pipeline.feeds import Feed
+from ..pipeline.objects import replaced
+from ..pipeline.scan import Scan
+from . import _lightning
+
+_MOST_SIGNATURES = 128
+
+
+@dataclass(slots=True)
+class Fetched:
+    lane: Lane
+    wait: float
+    starting: bool  # the wait includes starting workers
+    indices: list[int]
+    samples: int = 0
+    nbytes: int = 0
+    kind: Hashable = None
+    leaves: dict[Path, Any] | None = None  # on the host; let go once the batch has moved on
+
+
+class _Recorder:
+    """Stands in for a batch sampler while a loader starts, and notes the batches that it hands out."""
+
+    def __init__(self, sampler: Any) -> None:
+        self.sampler, self.issued = sampler, deque[Any](maxlen=4096)
+
+    def __iter__(self) -> Iterator[Any]:
+        self.issued.clear()
+        return map(self._note, iter(self.sampler))
+
+    def _note(self, batch: Any) -> Any:
+        self.issued.append(batch)
+        return batch
+
+    def __len__(self) -> int:
+        return len(self.sampler)
+
+
+class Lane:
+    """The loaders whose batches reach the step together: usually one, but all of a combined training loader."""
+
+    def __init__(self, feeds: list[Feed], audit: Audit, structure: Any) -> None:
+        self.feeds, self.feed, self.audit, self.structure = feeds, feeds[0], audit, structure
+        self.scan = (audit.scans.get(self.feed.name) if len(feeds) == 1 else None) or Scan(self.feed)
+        self.recorder: _Recorder | None = None
+        self.loader = self.feed.loader  # as Lightning runs it, with its own sampler put in
+        self.watching = True
+        self._sizes: dict[Hashable, tuple[int, int]] = {}
+        self._largest = [(0, 0)] * len(feeds)
+        self._streams = [StreamWatch(f) if f.stream and f.plain and f.workers > 1 else None for f in feeds]
+        self._inspects = bool(audit.options.expect) or any(self._streams)
+
+    def measure(self, batch: Any, fetched: Fetched) -> None:
+        fetched.leaves = leaves = fields(batch)
+        fetched.kind = kind = signature(leaves)
+        size = self._sizes.get(kind)
+        if size is None:
+            if len(self._sizes) >= _MOST_SIGNATURES:
+                self._sizes.clear()
+            size = self._sizes[kind] = self._weigh(batch)
+        fetched.samples, fetched.nbytes = size
+        if self._inspects:
+            self._inspect(batch, fetched)
+
+    def _parts(self, batch: Any) -> list[Any]:
+        return [batch] if self.structure is None else list(_unpack(self.structure, batch))
+
+    def _weigh(self, batch: Any) -> tuple[int, int]:
+        samples = nbytes = 0
+        for number, (feed, part) in enumerate(zip(self.feeds, self._parts(batch))):
+            size = (
+                (0, 0)
+                if part is None
+                else (count_samples(part, feed.batch_size), sum(map(leaf_bytes, fields(part).values())))
+            )
+            samples, nbytes = samples + size[0], nbytes + size[1]
+            if size > self._largest[number]:
+                memory = self.audit.report.memory.setdefault(feed.split if feed.number == 0 else feed.name, Memory())
+                unforeseen = memory.batch_bytes is None
+                memory.set_batch(feed, *size)
+                self._largest[number] = size
+                if unforeseen:
+                    self.audit.add(memory_limits(feed, memory, self.audit.ranks))
+        return samples, nbytes
+
+    def _inspect(self, batch: Any, fetched: Fetched) -> None:
+        for feed, part, stream in zip(self.feeds, self._parts(batch), self._streams):
+            if part is not None and self.audit.options.expect:
+                which = f", samples {', '.join(map(str, fetched.indices[:4]))}, ..." if len(fetched.indices) else ""
+                self.audit.add(
+                    batch_contract(self.audit.options.expect, fields(part), feed.split, f"{feed.name} batch{which}")
+                )
+            if part is not None and stream is not None and not stream.done:
+                self.audit.add(filter(None, [stream.see(part)]))
+        self.audit.settle()
+
+
+def _unpack(structure: Any, batch: Any) -> Iterator[Any]:
+    if isinstance(structure, Mapping) or type(structure) in (list, tuple):
+        for key in structure if isinstance(structure, Mapping) else range(len(structure)):
+            yield from _unpack(structure[key], batch[key])
+    else:
+        yield batch
+
+
+class Flow:
+    """The batches of one split. Lightning fetches through a CombinedLoader, so that is where they are timed."""
+
+    def __init__(
+        self, split: str, meter: Meter, audit: Audit, starting: Callable[[Flow], None], started: Callable[[], None]
+    ):
+        self.split, self.meter, self.audit = split, meter, audit
+        self.pending: deque[Fetched] = deque(maxlen=1024)  # fetched, and not through its step yet
+        self.lanes: list[Lane] = []
+        self.failure: tuple[BaseException, Lane] | None = None
+        self._starting, self._started = starting, started
+        self._fresh: set[int] = set()
+        self._number = 0
+
+    @contextlib.contextmanager
+    def attached(self, combined: Any, feeds: list[Feed]) -> Iterator[None]:
+        if _lightning.is_sequential(combined):
+            self.lanes = [Lane([feed], self.audit, None) for feed in feeds]
+        else:
+            self.lanes = [
+                Lane(feeds, self.audit, None if combined.iterables is feeds[0].loader else combined.iterables)
+            ]
+        base = type(combined)
+        with replaced(combined, "_flow", self):
+            combined.__class__ = _watched(base)
+            try:
+                yield
+            finally:
+                combined.__class__ = base
+
+    @contextlib.contextmanager
+    def _recording(self, combined: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for lane, loader in zip(self.lanes, combined.flattened):
+                lane.loader, feed = loader, lane.feed
+                if (
+                    len(lane.feeds) == 1
+                    and feed.plain
+                    and feed.batched
+                    and not feed.stream
+                    and getattr(loader, "in_order", True)
+                ):
+                    lane.recorder = _Recorder(loader.batch_sampler) if lane.recorder is None else lane.recorder
+                    stack.enter_context(replaced(loader, "batch_sampler", lane.recorder))
+            yield
+
+    def start(self, combined: Any, start: Callable[[], Any]) -> None:
+        self._starting(self)
+        self.pending.clear()
+        self._fresh, self._number = set(range(len(self.lanes))), 0
+        began = time.perf_counter()
+        with self._recording(combined):
+            start()
+        if any(feed.workers for lane in self.lanes for feed in lane.feeds):
+            self.meter.started_workers(time.perf_counter() - began)
+
+    def fetch(self, combined: Any, fetch: Callable[[Any], Any]) -> Any:
+        meter, began = self.meter, time.perf_counter()
+        if meter.since is None:
+            meter.resume(began)
+        try:
+            if self._fresh and len(self.lanes) > 1:  # a later loader starts inside a fetch
+                with self._recording(combined):
+                    result = fetch(combined)
+            else:
+                result = fetch(combined)
+        except StopIteration:
+            raise
+        except Exception as error:
+            begun = [lane for lane in self.lanes[self._number :] if lane.recorder is not None and lane.recorder.issued]
+            self.failure = (error, begun[-1] if begun else self.lanes[self._number])
+            raise
+        wait = time.perf_counter() - began
+        meter.blocked += wait
+        number = self._number = result[2]
+        lane, starting = self.lanes[number], number in self._fresh
+        issued = None if lane.recorder is None else lane.recorder.issued
+        fetched = Fetched(lane, wait, starting and lane.feed.workers > 0, issued.popleft() if issued else [])
+        self.pending.append(fetched)
+        if lane.watching:
+            try:
+                lane.measure(result[0], fetched)
+            except DataProfError:
+                raise
+            except TooComplex as error:
+                lane.watching = False
+                self.audit.unchecked(f"the inside of {lane.feed.name} batches: {error}")
+            except Exception as error:
+                lane.watching = False
+                self.audit.failed(f"watching {lane.feed.name} batches", error)
+        if starting:
+            self._fresh.discard(number)
+            self._started()
+        return result
+
+
+@functools.cache
+def _watched(base: type) -> type:
+    class Watched(base):  # type: ignore[valid-type, misc]
+        def __iter__(self) -> Any:
+            self._flow.start(self, super().__iter__)
+            return self
+
+        def __next__(self) -> Any:
+            return self._flow.fetch(self, base.__next__)  # type: ignore[attr-defined]
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return object.__new__, (base,), {name: item for name, item in vars(self).items() if name != "_flow"}
+
+    return Watched

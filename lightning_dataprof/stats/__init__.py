@@ -1,0 +1,1 @@
+"""Normalization statistics: one engine behind `compute_stats`, `AutoNormalize` and `ChannelStats`."""

@@ -1,0 +1,224 @@
+"""The plain path: the user's own code makes each sample, and we take the values that were asked for."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from ..findings import DataProfError, Finding
+from ..pipeline.augmentations import find_augmentations, switched_off
+from ..pipeline.batches import Array, Path, fields, find_field
+from ..pipeline.feeds import Feed
+from ..pipeline.isolation import heartbeat
+from ..pipeline.objects import GENERATORS, reseed, walk
+from ..pipeline.values import as_array, describe
+from .axes import Axis, resolve_axis
+from .moments import Rows
+from .normalize import AutoNormalize, pass_unfilled, sample_kind, tapped
+from .result import unavailable
+
+BLOCK = 2**16  # elements reduced at once: as float64, they stay in the processor's cache
+
+
+@dataclass(frozen=True)
+class Request:
+    name: str | None = None  # measure what reaches the AutoNormalize of this name, or else `field`
+    field: int | str | None = None
+    channel_axis: Axis = "auto"
+    nodata: float | None = None
+    tolerance: float = 0.01
+    seed: int = 0
+    max_samples: int = 1_000_000  # of a stream with no length
+    downstream: Callable[[Any], Any] | None = None  # what is done to a batch after collating
+    holders: tuple[Any, ...] = ()  # what `downstream` uses
+
+
+class SampleError(Exception):
+    def __init__(self, index: int, error: BaseException) -> None:
+        super().__init__(index, error)
+        self.index, self.error = index, error
+
+
+class _Reached(BaseException):
+    """Ends a read once all that is wanted has been seen. The user's `except Exception` does not catch it."""
+
+
+@dataclass
+class Visit:
+    """One call of an AutoNormalize."""
+
+    name: str
+    step: int
+    value: Any
+    batched: bool
+    original: Any  # `value` may be a copy
+
+    @property
+    def source(self) -> int:
+        return id(self.original)
+
+    @property
+    def channels(self) -> int:
+        return self.value.shape[-3] if self.value.ndim > 2 else 0
+
+
+@dataclass
+class PlainReader:
+    feed: Feed
+    request: Request
+    leave_out: bool = True
+    axis: int | None = None
+    channels: int = 0  # 0 until the first sample has settled it and the axis
+    elements: int = 1
+    visits_expected: int = 0  # 0 if it varies
+    path: Path | None = None
+    _visits: list[Visit] = field(default_factory=list)
+    _batched: bool = False
+
+    def __post_init__(self) -> None:
+        self.uses = (*self.feed.uses, *self.request.holders)
+        self.augmentations = find_augmentations(self.uses) if self.leave_out else []
+        self._generators = [node for node in walk(self.uses) if isinstance(node, GENERATORS)]
+        loader = self.feed.loader
+        self._items_are_batches = self.feed.stream and (
+            not self.feed.batched if self.feed.is_loader else type(loader).__name__.endswith("Loader")
+        )
+
+    @contextlib.contextmanager
+    def reading(self, seed: int) -> Iterator[None]:
+        """Seeded by the chunk, so that the result does not depend on who reads it."""
+        tap = pass_unfilled if self.request.name is None else self._tap
+        worker = contextlib.nullcontext() if self.feed.stream else self.feed.as_worker()
+        with worker, switched_off(self.augmentations), tapped(tap), np.errstate(all="ignore"):
+            reseed(self.request.seed * 1_000_003 + seed, self._generators)
+            yield
+
+    def _tap(self, step: AutoNormalize, value: Any) -> bool:
+        if self.request.name in ("", step.name):  # "" listens to all of them
+            last = len(self._visits) + 1 == self.visits_expected
+            kept = value if last else value.copy() if isinstance(value, np.ndarray) else value.clone()
+            self._visits.append(Visit(step.name, id(step), kept, self._batched, value))
+            if last:
+                raise _Reached
+            return True
+        return step.stats is None
+
+    def visits(self, make: Callable[[], Any]) -> list[Visit]:
+        """Make one sample, and pass it on until the AutoNormalize has been reached."""
+        self._visits, self._batched = [], self._items_are_batches
+        try:
+            item = make()
+            wanted = self.request.name == "" or len(self._visits) < max(self.visits_expected, 1)
+            if wanted and item is not None and (self.feed.own_collate or self.request.downstream):
+                self._batched = True
+                batch = self.feed.loader.collate_fn([item]) if self.feed.batched else item
+                if self.request.downstream is not None:
+                    self.request.downstream(batch)
+        except _Reached:
+            pass
+        except Exception:
+            if not self._visits:  # later steps may well fail on what is not normalized yet
+                raise
+        return self._visits
+
+    def arrays(self, make: Callable[[], Any]) -> list[np.ndarray]:
+        """The values of one item: one array, or several for several views, crops or a ready-made batch."""
+        if self.request.name is not None:
+            return [array for visit in self.visits(make) for array in self._unbatched(visit.value, visit.batched)]
+        item = make()
+        if item is not None and self.feed.own_collate:
+            item = self.feed.loader.collate_fn([item])
+        return (
+            [] if item is None else self._unbatched(self._pick(item), self.feed.own_collate or self._items_are_batches)
+        )
+
+    def _pick(self, item: Any) -> Any:
+        if self.path is not None:
+            with contextlib.suppress(LookupError, TypeError):
+                leaf = item
+                for key in self.path:
+                    leaf = leaf[key]
+                return leaf
+        leaves, wanted = fields(item), self.request.field
+        if wanted is None:
+            images = (
+                path for path, leaf in leaves.items() if isinstance(leaf, (*Array, Image.Image)) and np.ndim(leaf)
+            )
+            self.path = next(images, next(iter(leaves)))
+        else:
+            self.path = find_field(leaves, wanted)
+        if self.path is None:
+            known = ", ".join(".".join(map(str, path)) for path in list(leaves)[:12])
+            raise unavailable(f"the samples have no field {wanted!r}", f"pass one of: {known}", "statistics")
+        return leaves[self.path]
+
+    def _unbatched(self, leaf: Any, batched: bool) -> list[np.ndarray]:
+        array = _pixels(leaf) if isinstance(leaf, Image.Image) else as_array(leaf)
+        if array is None or not array.size:
+            raise unavailable(f"there are no numbers in {describe(leaf)}", "pass field= to pick another", "statistics")
+        arrays = list(array) if batched and array.ndim else [array]
+        if not self.channels:
+            self.axis = resolve_axis(self.request.channel_axis, arrays[0].shape, sample_kind(leaf))
+            self.elements = arrays[0].size
+            self.channels = 1 if self.axis is None else arrays[0].shape[self.axis]
+        return arrays
+
+    def rows(self, items: Iterable[tuple[int, Callable[[], Any]]]) -> tuple[Rows | None, int]:
+        """The moments of some items, and how many samples they were. Small ones of one shape are reduced together."""
+        done: list[Rows] = []
+        waiting: list[np.ndarray] = []
+        owners: list[int] = []
+        for index, make in items:
+            heartbeat(index)
+            try:
+                arrays = self.arrays(make)
+            except StopIteration:
+                break
+            except Exception as error:
+                raise SampleError(index, error) from error
+            if len(arrays) > 1 and not self.feed.stream:
+                done.append(Rows.join([self.reduce(array[None], [index]) for array in arrays]).pooled())
+                continue
+            for array in arrays:
+                if waiting and (array.shape != waiting[0].shape or len(waiting) * array.size >= BLOCK):
+                    done.append(self.reduce(np.array(waiting), owners))
+                    waiting, owners = [], []
+                if array.size >= BLOCK:
+                    done.append(self.reduce(array[None], [index]))
+                else:
+                    waiting.append(array.copy())  # a dataset may use one buffer for every sample
+                    owners.append(index)
+        done += [self.reduce(np.array(waiting), owners)] if waiting else []
+        rows = Rows.join(done) if done else None
+        return rows, 0 if rows is None else len(rows.mean)
+
+    def reduce(self, block: np.ndarray, indices: Any) -> Rows:
+        axis, nodata = self.axis, self.request.nodata
+        if axis is not None and (block.ndim <= -axis or block.shape[axis] != self.channels):
+            message = f"this sample has shape {list(block.shape[1:])}, where others have {self.channels} on axis {axis}"
+            fix = "give every sample the same channels, as with .convert('RGB'), or state channel_axis="
+            raise SampleError(
+                int(indices[0]), DataProfError([Finding("normalize-channels", "error", "", message, fix)])
+            )
+        moved = block[:, None] if axis is None else np.moveaxis(block, axis, 1)
+        if nodata is not None and block.dtype.kind == "f":
+            nodata = float(block.dtype.type(nodata))  # as it was rounded when it was stored
+        rows = Rows.of(np.array(moved, np.float64, order="C").reshape(len(block), self.channels, -1), nodata)
+        if not math.isfinite(rows.var.sum()):
+            row, channel = np.argwhere(~np.isfinite(rows.var))[0]
+            message = f"channel {channel} holds NaN or inf, so it has no mean"
+            fix = "mend the sample, or pass nodata=float('nan') to leave NaN out"
+            raise SampleError(int(indices[row]), DataProfError([Finding("non-finite", "error", "", message, fix)]))
+        return rows
+
+
+def _pixels(image: Image.Image) -> np.ndarray:
+    """A PIL image's values on the scale that ToTensor gives them."""
+    array = np.atleast_3d(np.asarray(image))
+    return array / 255 if array.dtype == np.uint8 else array
