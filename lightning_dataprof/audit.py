@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -177,7 +176,7 @@ class Audit:
             lambda: values.file_modes(scan),
             lambda: values.constant_input(scan),
             lambda: values.scale_outliers(scan),
-            lambda: splits.class_mapping(feed, train and train.feed),
+            lambda: splits.class_mapping(feed, train.feed if train else None),
             lambda: workers.generator_copied(feed) if scan.good and feed.split == "train" else (),
             lambda: splits.unshuffled(scan) if feed.split == "train" and not self.overfitting else (),
         ]
@@ -204,7 +203,7 @@ class Audit:
         report.read[name] = (read, total := len(feed.reachable))
         if read < total:
             stuck = next((sample for sample in scan.samples if sample.lost and not sample.lost.died), None)
-            why = "there was no time for them" if math.isfinite(self.options.budget) else "reading was given up"
+            why = "too many had failed" if scan.given_up else "there was no time for them"
             why = f"{stuck} had not returned" if stuck and not read else why
             self.unchecked(f"{total - read:,} of {total:,} {name} samples: {why}")
         if reason := next((sample.unreadable for sample in scan.samples if sample.unreadable), ""):

@@ -72,9 +72,8 @@ class DataProfMixin:
             result = setup(*args, **kwargs)
             if (trainer := self._running_trainer()) is None:
                 self._examine_alone(args[0] if args else kwargs.get("stage"))
-            elif trainer.datamodule is self and not Run.is_attached(trainer):
-                if not any(isinstance(callback, DataProfiler) for callback in trainer.callbacks):
-                    Run(trainer, self._dataprof_options(), self.report).attach()
+            elif trainer.datamodule is self and not (Run.is_attached(trainer) or _has_profiler(trainer)):
+                Run(trainer, self._dataprof_options(), self.report).attach()
         return result
 
     def _around_loader_hook(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +101,10 @@ class DataProfMixin:
             raise
 
 
+def _has_profiler(trainer: Any) -> bool:
+    return any(isinstance(callback, DataProfiler) for callback in trainer.callbacks)
+
+
 @contextlib.contextmanager
 def unmixed(datamodule: Any) -> Iterator[bool]:
     """Within this, a DataModule's hooks do only what the user wrote. Yields whether this is the outermost use."""
@@ -111,11 +114,11 @@ def unmixed(datamodule: Any) -> Iterator[bool]:
 
 
 def _wrap(cls: Any, name: str, around: Callable[..., Any]) -> None:
-    own, inherited = cls.__dict__.get(name), getattr(cls, name, None)
-    if not inspect.isfunction(own or inherited):
+    own, written = cls.__dict__.get(name), getattr(cls, name, None)
+    if not inspect.isfunction(written):
         return
 
-    @functools.wraps(own or inherited)  # Lightning looks through it to see whether the user wrote the hook
+    @functools.wraps(written)  # Lightning looks through it to see whether the user wrote the hook
     def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
         return around(self, own.__get__(self) if own else getattr(super(cls, self), name), *args, **kwargs)
 

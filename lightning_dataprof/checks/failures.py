@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..findings import DataProfError, Finding, numbers
+from ..findings import DataProfError, Finding, Severity, numbers
 from ..pipeline.batches import Path, field_name
 from ..pipeline.failure import Failure
 from ..pipeline.samples import Sample
@@ -160,7 +160,7 @@ def bad_batch(scan: Scan) -> Iterator[Finding]:
     else:
         (message, fix), names = _unstackable(usual, failure), ()
         place, subject = scan.place(batch[0]), "all"
-    severity = "error" if scan.sure and not scan.feed.assumed else "warning"
+    severity: Severity = "error" if scan.sure and not scan.feed.assumed else "warning"
     yield Finding("cannot-collate", severity, place, message, fix, failure.text, names, subject, failure.error)
 
 

@@ -109,8 +109,8 @@ class StepCheck:
         fatal = operations.is_fatal(operation)
         if not fatal and operation.keywords.get("reduction") == "none":
             return None  # what is out of range may be masked afterwards
-        for path in () if lineage.learned else lineage.fields:
-            self.limits[path] = limit if lineage.verbatim and self.limits.get(path, limit) == limit else None
+        for source in () if lineage.learned else lineage.fields:
+            self.limits[source] = limit if lineage.verbatim and self.limits.get(source, limit) == limit else None
         scan, path = self.context.scan, lineage.field
         outside = [s for s in scan.good if lineage.verbatim and path in s.fields and _breaks(limit, s.fields[path])]
         if extremes := limit.extremes(values):

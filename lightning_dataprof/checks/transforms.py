@@ -106,7 +106,7 @@ def _skips_field(calls: list[Step]) -> Verdict | None:
             )
             if always and not skipped.typed and (moves_pixels(step.name) or (step.mean and twin)):
                 message = f"{step.name} changes only the first image and leaves {field_name(path, 'input')} unchanged"
-                message += ": v2 transforms skip arrays, and every plain tensor but one"
+                message += ": v2 transforms skip a second plain tensor, and any NumPy array"
                 return "step-skips-field", message, "wrap each in tv_tensors.Image or tv_tensors.Mask"
     return None
 

@@ -48,7 +48,7 @@ class Tuning:
 
 
 def tune_loader(loader: DataLoader[Any], step_seconds: float = 0.0, max_workers: int | None = None) -> Tuning:
-    """Measure a few settings on copies of the loader. The loader, its sampler and the random state are left as they were.
+    """Measure a few settings on copies of the loader. The loader and the random state are left as they were.
 
     Args:
         loader: A DataLoader over a map-style dataset.
@@ -67,7 +67,7 @@ def tune_loader(loader: DataLoader[Any], step_seconds: float = 0.0, max_workers:
 class _Search:
     def __init__(self, feed: Feed, step_seconds: float) -> None:
         self.feed, self.step_seconds = feed, step_seconds
-        self.batches = feed.drawn_batches
+        self.batches = feed.drawn_batches or []
         if not self.batches:
             raise ValueError("the loader has no batches, or its sampler does not yield integer indices")
         self.rates: dict[tuple[int, int | None], float] = {}

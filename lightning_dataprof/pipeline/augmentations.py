@@ -24,6 +24,8 @@ _MOVES_PIXELS = re.compile("Flip|Crop|Rotat|Affine|Perspective|Elastic|Resize|Pa
 
 def members(step: Any) -> list[Any] | None:
     """The steps inside a container such as Compose or RandomApply."""
+    if library_of(step) == "albumentations" and hasattr(step, "apply"):
+        return None  # its ColorJitter keeps helper functions under the same name
     inner = step if isinstance(step, torch.nn.Sequential) else getattr(step, "transforms", None)
     return list(inner) if isinstance(inner, (list, tuple, torch.nn.ModuleList, torch.nn.Sequential)) else None
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-Path = tuple[Hashable, ...]
+Path = tuple[Any, ...]
 Array = (torch.Tensor, np.ndarray)
 MAX_DEPTH, MAX_FIELDS = 32, 20_000
 _SCALARS = (int, float, str, bytes, np.generic)
@@ -95,7 +95,7 @@ def leaf_shape(leaf: Any) -> tuple[int, ...]:
     return (len(leaf),) if isinstance(leaf, (list, tuple)) else ()
 
 
-def signature(leaves: Mapping[Path, Any]) -> tuple[Hashable, ...]:
+def signature(leaves: Mapping[Path, Any]) -> tuple[Any, ...]:
     """Equal for batches of one structure, shape and dtype."""
     return tuple([(path, leaf_shape(leaf), getattr(leaf, "dtype", type(leaf))) for path, leaf in leaves.items()])
 

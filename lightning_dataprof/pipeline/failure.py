@@ -72,9 +72,9 @@ def examine(error: BaseException, tracer: Tracer) -> Failure:
         if call is not None and isinstance(error, TypeError):
             _find_misuse(failure, call.callee)
     elif call.role == "container":
-        _blame_next_member(failure, call, tracer)
+        _blame_next_member(failure, call)
     else:
-        failure.step = tracer.described(call)
+        failure.step = call.step
         if call.callee is not None and not failure.reading:
             failure.accepts = _repairs_accepted(call.callee, call.given)
     return failure
@@ -98,14 +98,14 @@ def _find_misuse(failure: Failure, dataset: Any) -> None:
             return
 
 
-def _blame_next_member(failure: Failure, call: Call, tracer: Tracer) -> None:
+def _blame_next_member(failure: Failure, call: Call) -> None:
     """A class, a list or a builtin has no frame of its own, so look at the container's loop variable."""
     inner = members(call.callee) or []
     current = list(call.frame.f_locals.values())
     for number, member in enumerate(inner, 1):
         if any(member is item for item in current):
             failure.step = Step(getattr(member, "__name__", type(member).__name__), f"{number} of {len(inner)}")
-            failure.step.inputs = tracer.described(call.last).outputs if call.last else describe_all(call.given)
+            failure.step.inputs = call.last.step.outputs if call.last else describe_all(call.given)
             failure.step.previous = call.last.step if call.last else None
             failure.misuse = "class" if isinstance(member, type) else "" if callable(member) else "list"
             return

@@ -192,7 +192,8 @@ class Feed:
 
 def _known_indices(sampler: Any, nested: bool = False) -> Indices | None:
     if isinstance(sampler, (list, tuple, range, np.ndarray, torch.Tensor)):
-        flat = list(itertools.chain.from_iterable(sampler)) if nested else sampler
+        entries: Any = sampler
+        flat = list(itertools.chain.from_iterable(entries)) if nested else entries
         whole = len(flat) == 0 or (np.ndim(flat[0]) == 0 and np.asarray(flat[0]).dtype.kind in "iu")
         return as_indices(flat) if whole else None
     if any(inherits(sampler, base, "__iter__") for base in (data.SequentialSampler, data.RandomSampler)):

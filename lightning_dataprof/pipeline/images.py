@@ -84,4 +84,4 @@ class Photos(DatasetFolder):
         return classes, {name: label for label, name in enumerate(classes)}
 
     def make_dataset(self, directory: Any, class_to_idx: dict[str, int], *_: Any, **__: Any) -> list[tuple[str, int]]:
-        return [(path, class_to_idx[name]) for path, name in vars(self).pop("_class_of").items()]
+        return [(path, class_to_idx[name]) for path, name in self.__dict__.pop("_class_of").items()]

@@ -10,6 +10,7 @@ import mmap
 import multiprocessing
 import os
 import pickle
+import select
 import signal
 import stat
 import sys
@@ -130,10 +131,12 @@ class _Child:
             warnings.simplefilter("ignore", DeprecationWarning)  # fork beside threads: a stuck child is killed
             self.process.start()
         sender.close()
+        self.ready = select.poll()
+        self.ready.register(self.results, select.POLLIN)
 
     def receive(self, deadline: float, patience: float) -> Any:
         since, at = time.monotonic(), self.progress[0]
-        while not self.results.poll(min(0.25, max(0.0, deadline - time.monotonic()))):
+        while not self.ready.poll(1000 * min(0.25, max(0.0, deadline - time.monotonic()))):
             now = time.monotonic()
             if self.progress[0] != at:
                 since, at = now, self.progress[0]

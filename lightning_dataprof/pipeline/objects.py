@@ -41,10 +41,16 @@ def walk(*roots: Any) -> Iterator[Any]:
     stack = list(roots[::-1])
     while stack and len(seen) < _MOST_OBJECTS:
         node = stack.pop()
-        if not isinstance(node, _DATA) and id(node) not in seen:
+        if id(node) in seen:
+            continue
+        try:
+            references = None if isinstance(node, _DATA) else _references(node)
+        except Exception:  # a lazy proxy may raise even when asked for its class
+            continue
+        if references is not None:
             seen[id(node)] = node
             yield node
-            stack += _references(node)[::-1]
+            stack += references[::-1]
 
 
 def _references(node: Any) -> list[Any]:

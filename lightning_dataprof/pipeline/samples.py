@@ -9,6 +9,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
+from PIL import Image
+
 from .batches import Path, TooComplex, count_samples, fields, leaf_bytes, signature
 from .failure import Failure, error_text, examine, stored_rows
 from .feeds import Feed
@@ -20,7 +22,7 @@ from .values import Value, describe, digest
 _MOST_KINDS = 64  # of samples whose collation is tried
 
 
-@dataclass(slots=True)
+@dataclass
 class Sample:
     index: int
     fields: dict[Path, Value] = field(default_factory=dict)
@@ -64,6 +66,7 @@ class Reader:
         self._first_good: int | None = None
         self._collates: dict[Hashable, bool] = {}
         self._usual: Hashable = None
+        self._met_nonfinite = False
         self._extremes: dict[Path, tuple[float, float]] = {}
 
     def __call__(self, index: int) -> Sample:
@@ -75,25 +78,31 @@ class Reader:
                 sample.unreadable = str(error)
         return sample
 
-    def _read(self, sample: Sample) -> None:
-        dataset, tracer = self.feed.dataset, Tracer(sample.detailed)
-        reseed(sample.index)
-        began = time.perf_counter()
+    def _traced(self, index: int, detail: bool) -> tuple[Any, Exception | None, Tracer]:
+        dataset, tracer = self.feed.dataset, Tracer(detail)
+        reseed(index)
         try:
             with tracer.following(type(dataset).__name__):
-                item = dataset[sample.index]
+                return dataset[index], None, tracer
         except Exception as error:
-            sample.file, sample.file_mode, sample.notable = tracer.file(), tracer.file_mode, True
-            if not self._readable_in_batches(sample):
-                sample.failure = examine(error, tracer)
-            return
+            return None, error, tracer
+
+    def _read(self, sample: Sample) -> None:
+        began = time.perf_counter()
+        item, error, tracer = self._traced(sample.index, sample.detailed)
         sample.traced_seconds = time.perf_counter() - began - tracer.overhead
+        sample.file, sample.file_mode = tracer.file(), tracer.file_mode
+        if error is not None:
+            sample.notable = True
+            _, again, detailed = (None, None, tracer) if sample.detailed else self._traced(sample.index, detail=True)
+            if not self._readable_in_batches(sample):
+                sample.failure = examine(again, detailed) if again else examine(error, tracer)
+            return
         leaves = fields(item)
         sample.fields = {path: describe(leaf, sample.detailed) for path, leaf in leaves.items()}
-        sample.file, sample.file_mode = tracer.file(), tracer.file_mode
         sample.clipped, sample.swallowed = tracer.clipped, tracer.swallowed
-        first = next(iter(fields(tracer.calls[0].given).values())) if tracer.calls else None
-        sample.entry = str(getattr(first, "mode", "")) if hasattr(first, "getbands") else ""
+        first = next(iter(fields(tracer.entry).values()))
+        sample.entry = first.mode if isinstance(first, Image.Image) else ""
         if not sample.file:
             source = describe(first) if first is not None else max(sample.fields.values(), key=lambda v: v.nbytes)
             sample.content = source.digest if source.hi > source.lo else 0
@@ -101,8 +110,11 @@ class Reader:
         new = kind not in self._collates and len(self._collates) < _MOST_KINDS
         self._usual = self._usual or kind
         extreme, nonfinite = self._is_extreme(sample), any(value.nonfinite for value in sample.fields.values())
-        if sample.detailed or new or sample.clipped:
-            sample.steps = tracer.steps()
+        if not sample.detailed and (new or (nonfinite and not self._met_nonfinite)):
+            tracer = self._traced(sample.index, detail=True)[2]
+        self._met_nonfinite |= nonfinite
+        if tracer.detail:
+            sample.steps, sample.clipped = tracer.steps(), tracer.clipped
         if sample.detailed:
             self._read_again(sample, item, tracer)
         if new or sample.detailed:

@@ -41,6 +41,7 @@ class Scan:
     feed: Feed
     samples: list[Sample] = field(default_factory=list)
     read: int = 0
+    given_up: bool = False
     bad_batch: BadBatch | None = None  # a batch of readable samples that the run can meet and cannot collate
     sure: bool = True  # a failure here is certain to be one in the run
 
@@ -165,6 +166,7 @@ def _read(feed: Feed, plan: Sequence[int], detailed: set[int], workers: int, dea
             failures += sample.failure is not None
             bar.update()
             if lost >= _MOST_LOST or (failures >= _MOST_FAILURES and (not everything or failures == scan.read)):
+                scan.given_up = True
                 break
     return scan
 

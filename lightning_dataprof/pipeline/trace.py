@@ -102,14 +102,14 @@ def normalization(settings: Callable[[str], Any]) -> tuple[tuple[float, ...], tu
 class Tracer:
     """Records the steps run inside `with tracer.following(...)`.
 
-    With `detail`, values are described as they pass. Without, only references are kept, which costs little and still
-    lets `steps()` describe a sample that turns out to be odd.
+    Without `detail` it notes only the file and what the first step is given, and then lets the rest run at full speed.
     """
 
     def __init__(self, detail: bool) -> None:
         self.detail = detail
         self.calls: list[Call] = []  # the steps, in order
         self.followed: dict[FrameType, Call] = {}
+        self.entry: Any = None  # what the first step was given
         self.paths: list[Any] = []
         self.file_mode = ""
         self.clipped = False  # Pillow cut a deep image down to 8 bits
@@ -128,15 +128,7 @@ class Tracer:
             sys.settrace(before)
 
     def steps(self) -> list[Step]:
-        return [self.described(call) for call in self.calls]
-
-    def described(self, call: Call) -> Step:
-        step = call.step
-        if not step.inputs:
-            self._describe_entry(call)
-        if not step.outputs:
-            step.outputs = self._values(call.result)
-        return step
+        return [call.step for call in self.calls]
 
     def file(self) -> str:
         named = [str(path) for path in self.paths]
@@ -159,6 +151,12 @@ class Tracer:
             call = None
         if call is None:
             return None
+        if self.entry is None and call.role in ("step", "container"):
+            self.entry = call.given
+            if not self.detail:
+                self._note_paths(top)
+                sys.settrace(None)
+                return None
         self._open.append(call)
         self.followed[frame] = call
         frame.f_trace_lines = False
@@ -181,6 +179,8 @@ class Tracer:
         if code.co_name == "__getitem__":
             is_dataset = isinstance(first, Dataset) or (top is None and hasattr(first, "__len__"))
             return Call(frame, "dataset", first, arguments[1]) if is_dataset else None
+        if names[:1] == ["cls"] or (names[:1] == ["self"] and isinstance(first, torch.Tensor)):
+            return None  # the workings of a tensor subclass
         if not self.paths:
             self.paths += [item for item in arguments[:2] if isinstance(item, (str, os.PathLike))]
         siblings = members(top.callee) if top is not None and top.role == "container" else None
@@ -207,10 +207,9 @@ class Tracer:
         # The user's own helper or wrapper may hold the real steps; a member of a chain is one step.
         call = Call(frame, role, callee, given, step=step)
         call.descend = role == "container" or (not number and is_user_code(code))
-        if role != "container":
+        if role != "container" and self.detail:
             step.previous = self._previous(call)
-            if self.detail:
-                self._describe_entry(call)
+            self._describe_entry(call)
         return call
 
     def _previous(self, call: Call) -> Step | None:
@@ -230,17 +229,21 @@ class Tracer:
         self._open.pop()
         call.result, call.step.seconds = result, ended - call.began
         with contextlib.suppress(Exception):
-            if call.role == "dataset":  # a reader written in C has no frame, but its path is usually a variable
-                self.paths += [item for item in frame.f_locals.values() if isinstance(item, (str, os.PathLike))]
+            if call.role == "dataset":
+                self._note_paths(call)
             elif call.role != "container" and call.last is None and (call.role == "step" or _is_data(result)):
                 self.calls.append(call)
                 call.last = call
-                if self.detail:
-                    self.described(call)
+                call.step.outputs = self._values(result) if self.detail else {}
         if self._open and call.last is not None:
             self._open[-1].last = call.last
         self.overhead += time.perf_counter() - ended
         return None
+
+    def _note_paths(self, call: Call | None) -> None:
+        """A reader written in C has no frame, but its path is usually a variable."""
+        if call is not None:
+            self.paths += [item for item in call.frame.f_locals.values() if isinstance(item, (str, os.PathLike))]
 
     def _note_image(self, frame: FrameType) -> None:
         local = frame.f_locals

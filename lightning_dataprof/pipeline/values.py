@@ -19,7 +19,7 @@ _SUMMARY_ELEMENTS, _PROBE_ELEMENTS, _LARGEST, _THUMBNAIL = 8192, 512, 2**25, 112
 _CHANNELS_LAST = {"ndarray", "PIL"}
 
 
-@dataclass(slots=True)
+@dataclass
 class Value:
     kind: str  # "tensor", "ndarray", "PIL", or the name of another type
     shape: tuple[int, ...] = ()
@@ -155,6 +155,10 @@ def describe_all(node: Any, detail: bool = False) -> dict[Path, Value]:
 
 
 def _summarize(value: Value, array: np.ndarray, detail: bool) -> None:
+    if array.size == 1 and math.isfinite(number := float(array.item())):  # most labels
+        value.lo = value.hi = value.mean = number
+        value.std, value.whole, value.digest = 0.0, number.is_integer(), hash(number)
+        return
     flat = array.reshape(-1) if array.size <= _LARGEST else array.flat[:: array.size // _LARGEST + 1]
     value.digest = digest(flat)
     lo, hi = float(flat.min()), float(flat.max())
@@ -177,7 +181,8 @@ def _summarize(value: Value, array: np.ndarray, detail: bool) -> None:
         value.levels = max(len(np.unique(few)), 1 + (hi > lo))
     stride = max(planes.shape[1:]) // _THUMBNAIL + 1
     if len(planes) == 3:
-        value.channel_means = tuple(planes[:, ::stride, ::stride].mean((1, 2), dtype=np.float64).tolist())
+        coarse = planes[:, :: 4 * stride - 1, :: 4 * stride - 1]
+        value.channel_means = tuple(coarse.mean((1, 2), dtype=np.float64).tolist())
     if detail:
         small = planes[:4, ::stride, ::stride].astype(np.float32)
         value.picture = small[:3] if len(small) >= 3 else small[:1]

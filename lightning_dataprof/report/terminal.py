@@ -87,8 +87,9 @@ def lines(report: Report, every_sample: bool = False) -> Iterator[Text]:
         yield from (Text(f"  - {printable(gap)}") for gap in report.not_checked[:most])
         if most and len(report.not_checked) > most:
             yield Text(f"  - {len(report.not_checked) - most} more, in report.not_checked")
-    verdicts = [speed for split, speed in report.speed.items() if speed.verdict]
-    for speed in (speed for speed in verdicts if speed is verdicts[0] or speed.settings):
+    advised = [finding.message for finding in report.findings if finding.code == "data-stall"]
+    verdicts = [speed for speed in report.speed.values() if speed.verdict]
+    for speed in (speed for speed in verdicts if speed is verdicts[0] or speed.verdict in advised):
         yield from (
             Text(),
             Text.assemble((f"{speed.samples_per_sec:,.0f} samples/s. ", "bold"), printable(speed.verdict)),

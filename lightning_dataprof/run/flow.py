@@ -144,7 +144,7 @@ class Flow:
             self.lanes = [
                 Lane(feeds, self.audit, None if combined.iterables is feeds[0].loader else combined.iterables)
             ]
-        base = type(combined)
+        base: Any = type(combined)
         with replaced(combined, "_flow", self):
             combined.__class__ = _watched(base)
             try:
@@ -220,7 +220,7 @@ class Flow:
 
 @functools.cache
 def _watched(base: type) -> type:
-    class Watched(base):  # type: ignore[valid-type, misc]
+    class Watched(base):
         def __iter__(self) -> Any:
             self._flow.start(self, super().__iter__)
             return self

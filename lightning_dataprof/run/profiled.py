@@ -256,6 +256,8 @@ class ProfiledRun(Run):
         self.outputs.publish(self.model_watch.first_inputs, max(self._steps[self.flow.split] - 1, 0), final=True)
         if self.verbose and self.prepared:
             with audit.protect("printing"):
+                if hasattr(bar := self.trainer.progress_bar_callback, "theme"):  # Rich's stays live until its teardown
+                    bar.teardown(self.trainer, self.trainer.lightning_module, self.trainer.state.fn)
                 terminal.show(terminal.lines(audit.report))
 
     def _conclude(self, flow: Flow, by_rank: list[Totals]) -> None:
@@ -269,7 +271,7 @@ class ProfiledRun(Run):
             speed.samples_per_sec = sum(totals.samples for totals in by_rank) / max(totals.wall for totals in by_rank)
             speed.slowest_rank = slowest
             speed.verdict += f" Rank {slowest} is the slowest to get its data."
-        if speed.settings:
+        if speed.settings and flow.meter.total.stalled > 0.05 * sum(other.meter.total.wall for other in self.flows.values()):
             fix = "set " + ", ".join(f"{name}={value}" for name, value in speed.settings.items())
             self.audit.add([Finding("data-stall", "note", f"{split} loader", speed.verdict, fix, subject=split)])
 

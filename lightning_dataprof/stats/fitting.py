@@ -71,7 +71,7 @@ def together(ranks: Ranks, work: Callable[[], Result]) -> list[Result]:
         )
         outcome.__cause__ = error
     failed = isinstance(outcome, DataProfError)
-    everyone = ranks.gather(([replace(f, cause=None) for f in outcome.findings], None) if failed else (None, outcome))
+    everyone: list[Any] = ranks.gather(([replace(f, cause=None) for f in outcome.findings], None) if failed else (None, outcome))
     if failed:
         raise outcome
     if findings := next((findings for findings, _ in everyone if findings), None):

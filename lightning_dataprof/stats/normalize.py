@@ -59,11 +59,11 @@ class AutoNormalize(v2.Transform):
 
     @property
     def mean(self) -> tuple[float, ...] | None:
-        return self.stats and self.stats.mean
+        return self.stats.mean if self.stats else None
 
     @property
     def std(self) -> tuple[float, ...] | None:
-        return self.stats and self.stats.divisors
+        return self.stats.divisors if self.stats else None
 
     def forward(self, *inputs: Any) -> Any:
         if len(inputs) == 1 and isinstance(inputs[0], (torch.Tensor, np.ndarray)):

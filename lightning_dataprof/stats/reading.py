@@ -13,7 +13,7 @@ from PIL import Image
 
 from ..findings import DataProfError, Finding
 from ..pipeline.augmentations import find_augmentations, switched_off
-from ..pipeline.batches import Array, Path, fields, find_field
+from ..pipeline.batches import Path, fields, find_field
 from ..pipeline.feeds import Feed
 from ..pipeline.isolation import heartbeat
 from ..pipeline.objects import GENERATORS, reseed, walk
@@ -148,7 +148,7 @@ class PlainReader:
         leaves, wanted = fields(item), self.request.field
         if wanted is None:
             images = (
-                path for path, leaf in leaves.items() if isinstance(leaf, (*Array, Image.Image)) and np.ndim(leaf)
+                path for path, leaf in leaves.items() if isinstance(leaf, Image.Image) or getattr(leaf, "ndim", 0)
             )
             self.path = next(images, next(iter(leaves)))
         else:

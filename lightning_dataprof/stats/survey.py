@@ -88,9 +88,9 @@ def survey(feed: Feed, indices: Indices, request: Request, visits: int, leave_ou
             seconds = (time.perf_counter() - began) / len(chosen)
         return rows, samples, reader.elements, seconds, (reader.axis, reader.channels, reader.path)
 
-    (*seen, settled), forked = carefully(feed, reader.uses, look, fork)
+    (rows, samples, elements, seconds, settled), forked = carefully(feed, reader.uses, look, fork)
     reader.axis, reader.channels, reader.path = settled
-    return Survey(reader, *seen, forks=forked)  # type: ignore[misc, call-arg]
+    return Survey(reader, rows, samples, elements, seconds, forked)
 
 
 def names_reached(feed: Feed, indices: Indices, request: Request) -> dict[str, int]:
