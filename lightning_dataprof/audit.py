@@ -33,6 +33,7 @@ _FOLLOWS_FROM = {
     },
     "scale-outlier": {"file-mode", "stored-data-changed"},
     "constant-input": {"step-clips", "normalize-scale"},
+    "transform-unused": {"eval-augmented"},
     "mask-misaligned": {"step-skips-field"},
     "normalized-twice": {"stored-data-changed"},
 }
@@ -58,6 +59,17 @@ class Options:
         return cls(as_expect(expect), fail_on, codes, budget)
 
 
+@dataclass
+class Setting:
+    """What surrounds the loaders."""
+
+    holder: Any = None  # the DataModule, or a model with loader hooks
+    with_model: bool = False  # it will be tried, and can settle what the samples alone cannot
+    has_hooks: bool = False  # for the transfer, which may go on preprocessing
+    overfitting: bool = False  # so an unshuffled loader and a shared split are meant
+    train: Feed | None = None  # the training data of a run that does not train
+
+
 class Audit:
     def __init__(self, options: Options, report: Report, ranks: Ranks = ALONE, silent: bool = False) -> None:
         self.options, self.report, self.ranks = options, report, ranks
@@ -65,7 +77,6 @@ class Audit:
         self.scans: dict[str, Scan] = {}  # by feed name
         self._unsettled: list[Finding] = []
         self._broken = False
-        self.overfitting = False  # so an unshuffled loader and a shared split are meant
 
     def stops(self, finding: Finding) -> bool:
         fatal = {"error": SEVERITIES[:1], "warning": SEVERITIES[:2], "never": ()}[self.options.fail_on]
@@ -96,6 +107,14 @@ class Audit:
                 warnings.warn(str(finding), DataProfWarning, stacklevel=2)
         if fatal := [finding for finding in new if self.stops(finding)]:
             raise DataProfError(fatal)
+
+    def withdraw(self) -> bool:
+        """Take back the errors and warnings that have not been raised or given yet. Says whether there were any."""
+        causes = {(finding.code, finding.subject) for finding in self._unsettled if finding.severity != "note"}
+        if causes:
+            self.report.findings[:] = [f for f in self.report.findings if (f.code, f.subject) not in causes]
+            self.report.not_checked[:], self._unsettled = [], []
+        return bool(causes)
 
     def record(self, error: DataProfError) -> None:
         """Keep the findings of an error that is on its way out, whatever `fail_on` and `ignore` say."""
@@ -131,8 +150,9 @@ class Audit:
             message = f"lightning_dataprof failed at {what} ({error_text(error)}); the run goes on without that"
             warnings.warn(message, DataProfWarning, stacklevel=3)
 
-    def examine(self, feeds: Sequence[Feed], holder: Any, with_model: bool, train: Feed | None = None) -> None:
-        """Read the feeds and apply every rule. `train` is the training data of a run that does not train."""
+    def examine(self, feeds: Sequence[Feed], setting: Setting) -> None:
+        """Read the feeds and apply every rule."""
+        train = setting.train
         deadline = time.monotonic() + self.options.budget * SCAN_SHARE
         queue = sorted([*feeds, *([train] if train else [])], key=lambda feed: feed.split == "train")
         for position, feed in enumerate(queue):  # training data last, to get the time that the others leave
@@ -146,7 +166,7 @@ class Audit:
         scans = [self.scans[feed.name] for feed in feeds]
         reference = self.scans.pop(train.name) if train else next((s for s in scans if s.feed.split == "train"), None)
         for scan in scans:
-            for rule in self._rules(scan, reference, holder, with_model):
+            for rule in self._rules(scan, reference, setting):
                 with self.protect(f"a rule on {scan.feed.name} samples"):
                     self.add(replace(f, samples=tuple(f"{scan.feed.name} {s}" for s in f.samples)) for f in rule())
         for scan, counts in zip(scans, zip(*self.ranks.gather([scan.read for scan in scans]))):
@@ -157,11 +177,9 @@ class Audit:
     def examine_unnormalized(self, feeds: Sequence[Feed], holder: Any) -> None:
         self.unchecked("what follows AutoNormalize, and the model: there are no statistics")
         with tapped(pass_unfilled):
-            self.examine(feeds, holder, with_model=False)
+            self.examine(feeds, Setting(holder))
 
-    def _rules(
-        self, scan: Scan, train: Scan | None, holder: Any, with_model: bool
-    ) -> list[Callable[[], Iterable[Finding]]]:
+    def _rules(self, scan: Scan, train: Scan | None, setting: Setting) -> list[Callable[[], Iterable[Finding]]]:
         feed = scan.feed
         rules: list[Callable[[], Iterable[Finding]]] = [
             lambda: splits.empty_split(feed),
@@ -172,24 +190,24 @@ class Audit:
             lambda: transforms.stored_data_rules(scan),
             lambda: transforms.step_rules(scan),
             lambda: masks.mask_rules(scan),
-            lambda: values.non_finite(scan, with_model),
+            lambda: values.non_finite(scan, setting.with_model),
             lambda: values.file_modes(scan),
             lambda: values.constant_input(scan),
             lambda: values.scale_outliers(scan),
             lambda: splits.class_mapping(feed, train.feed if train else None),
             lambda: workers.generator_copied(feed) if scan.good and feed.split == "train" else (),
-            lambda: splits.unshuffled(scan) if feed.split == "train" and not self.overfitting else (),
+            lambda: splits.unshuffled(scan) if feed.split == "train" and not setting.overfitting else (),
         ]
         if train is not None and feed.split != "train":
             # One of several loaders is often the training data on purpose, and predicting on it is common.
-            on_purpose = feed.name != feed.split or feed.split == "predict" or self.overfitting
+            on_purpose = feed.name != feed.split or feed.split == "predict" or setting.overfitting
             rules += [
-                lambda: splits.preprocessing(scan, train),
+                lambda: splits.preprocessing(scan, train, setting.has_hooks),
                 lambda: splits.eval_augmented(scan, train),
-                lambda: splits.transform_unused(train.feed, feed, holder),
+                lambda: splits.transform_unused(train.feed, feed, setting.holder),
                 lambda: splits.overlap(scan, train, "note" if on_purpose else "warning"),
             ]
-        return rules
+        return [*rules, lambda: splits.subset_transform(feed)]
 
     def _describe(self, scan: Scan, read: int) -> None:
         feed, report, name = scan.feed, self.report, scan.feed.name

@@ -41,7 +41,7 @@ _TRAINER_COMMANDS = {
 
 class _ConfigParser(LightningArgumentParser):
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
-        """Lets YAML read the bytes, since it knows the encodings that Windows saves in; and unwraps a `fit:` section."""
+        """YAML reads the bytes, since it knows the encodings that Windows saves in. A `fit:` section is unwrapped."""
         from jsonargparse import Path as ConfigPath
 
         document = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
@@ -77,7 +77,9 @@ def _train(command: str, arguments: list[str]) -> int:
     for logger in trainer.loggers if trainer.is_global_zero else ():
         if isinstance(logger, TensorBoardLogger):
             beside = Path(sys.executable).with_name("tensorboard")  # the environment may not be on the PATH
-            program = os.path.relpath(beside) if beside.is_relative_to(Path.cwd()) and beside.exists() else "tensorboard"
+            program = (
+                os.path.relpath(beside) if beside.is_relative_to(Path.cwd()) and beside.exists() else "tensorboard"
+            )
             print(f"\nSee it all with:\n  {shlex.join([program, '--logdir', logger.root_dir])}")
     return 0
 
@@ -93,7 +95,9 @@ def _load(options: argparse.Namespace, overrides: list[str]) -> Any:
     classes = [name and pkgutil.resolve_name(name) for name in (options.model_class, options.data_class)]
     configs = [f"--config={config}" for config in options.config]
     with redirect_stdout(sys.stderr):  # standard output is for the result alone
-        return _lightning_cli(_Instantiated, "fit", configs + overrides, model_class=classes[0], datamodule_class=classes[1])
+        return _lightning_cli(
+            _Instantiated, "fit", configs + overrides, model_class=classes[0], datamodule_class=classes[1]
+        )
 
 
 def _check(options: argparse.Namespace, overrides: list[str]) -> int:

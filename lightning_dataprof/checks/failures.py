@@ -54,10 +54,11 @@ def _has_remote_traceback(sample: Sample) -> bool:
 
 
 def _explain(scan: Scan, sample: Sample, failure: Failure) -> Finding:
-    step, place = failure.step, scan.place(sample, failure.step)
+    step = None if failure.reading and sample.file else failure.step
+    place = scan.place(sample, step)
 
     def finding(code: str, message: str, fix: str, note: str = failure.text) -> Finding:
-        subject = step.name if step and code != "unreadable-file" else failure.text.partition(":")[0]
+        subject = step.name if step else failure.text.partition(":")[0]
         return Finding(code, "error", place, message, fix, note, subject=subject)
 
     if isinstance(failure.error, DataProfError) and failure.error.findings:
@@ -76,6 +77,14 @@ def _explain(scan: Scan, sample: Sample, failure: Failure) -> Finding:
         return finding("not-a-transform", f"{step.name} is a list, which cannot be called", "wrap it: Compose([...])")
     if step and (diagnosis := _diagnose_step(step, failure, sample)):
         return finding(*diagnosis)
+    if (
+        isinstance(failure.error, (IndexError, KeyError))
+        and not step
+        and sample.index == len(scan.feed.dataset) - 1 > 0
+    ):
+        message = f"the last index fails, in {failure.line}: __len__ gives {sample.index + 1:,}, more than there are"
+        if sum(other.failure is not None for other in scan.samples) < len(scan.good):
+            return finding("sample-fails", message, "make __len__ count the samples that __getitem__ can return")
     if _ARITY.search(failure.text):
         message = f"a transform takes or returns another number of values than its caller expects, in {failure.line}"
         fix = "a v1 Compose takes one input and returns one; to transform image and target together, use v2.Compose"
@@ -94,6 +103,8 @@ def _diagnose_step(step: Step, failure: Failure, sample: Sample) -> tuple[str, s
         message = f"{name} has a std of zero for channel {step.std.index(0)}, {numbers(step.std)}: it is constant"
         return "zero-std", message, "drop that channel, give it a std of 1, or use AutoNormalize()"
     channels = got.shape[-3] if len(got.shape) > 2 and got.kind == "tensor" else None
+    if misread := next(filter(None, map(misread_layout, step.lineage())), None):
+        return misread
     if step.mean and channels not in (None, len(step.mean)) and len(step.mean) > 1 and "channels-first" not in accepts:
         return "normalize-channels", *wrong_channels(step, sample)
     if step.previous and (got.kind == "None" or (len(step.inputs) > 1 and len(step.previous.inputs) == 1)):
@@ -112,6 +123,16 @@ def _diagnose_step(step: Step, failure: Failure, sample: Sample) -> tuple[str, s
         message += f". It is applied twice: {earlier} of {earlier.owner} has converted the sample"
         return "transform-input", message, "convert once: remove one of the two, or one dataset's transform"
     return "transform-input", f"{name} got {got} but needs {needs}", fix.format(name=name)
+
+
+def misread_layout(step: Step) -> tuple[str, str, str] | None:
+    got, gave = step.got.shape, step.gave.shape
+    if len(got) == 3 and got[0] <= 4 < min(got[1:]) and gave == (got[2], *got[:2]) and step.got.kind == "ndarray":
+        message = (
+            f"{step.name} takes (H, W, C) arrays, but {list(got)} is already channels first; it gives {list(gave)}"
+        )
+        return "transform-input", message, f"use torch.from_numpy in place of {step.name}, or transpose(1, 2, 0) first"
+    return None
 
 
 def wrong_channels(step: Step, sample: Sample) -> tuple[str, str]:
@@ -173,7 +194,7 @@ def _difference(odd: Sample, usual: Sample) -> Path | None:
 
 
 def _mismatch(odd: Sample, usual: Sample, path: Path) -> tuple[str, str]:
-    a, b, name = odd.fields.get(path), usual.fields.get(path), field_name(path, "sample")
+    a, b, name = odd.fields.get(path), usual.fields.get(path), field_name(path)
     if a is not None and a.kind == "None":
         message = f"{name} is None here" + (f", after the dataset caught {odd.swallowed}" if odd.swallowed else "")
         return message, "leave such samples out of the dataset, or give the loader a collate_fn that drops them"
@@ -187,6 +208,10 @@ def _mismatch(odd: Sample, usual: Sample, path: Path) -> tuple[str, str]:
         sizer = next((step for step in reversed(odd.steps) if step.got.size != step.gave.size != ()), None)
         blame = f"; {sizer} keeps the aspect ratio or picks the size" if sizer else "; no step sets the size"
         return message + blame, f"give both sides, as in Resize({b.size}), or crop to one size"
+    if len(a.shape) != len(b.shape):
+        return message, "give every sample the same axes, with unsqueeze or squeeze"
+    if len(a.shape) > 1 and a.shape[1:] == b.shape[1:] and a.shape[0] <= 4 and a.shape[-1] > 16:
+        return message, "give every sample the same number of channels, such as by mixing stereo down to mono"
     return message, "pad or cut to one length, or give the loader a collate_fn that pads or keeps lists"
 
 
@@ -199,7 +224,7 @@ def _unstackable(sample: Sample, failure: Failure) -> tuple[str, str]:
     path = next((path for path, value in sample.fields.items() if unusable(value)), None)
     if failure.line or path is None:
         return f"collating fails {'in ' + failure.line if failure.line else 'on these samples'}", "see the note"
-    value, name = sample.fields[path], field_name(path, "sample")
+    value, name = sample.fields[path], field_name(path)
     if value.kind == "PIL":
         return f"{name} is still a {value}; no transform converts it to a tensor", "end the transform with ToTensor()"
     return f"{name} is {value}, which cannot be collated", "return tensors, numbers or strings, or write a collate_fn"

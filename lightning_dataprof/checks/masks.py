@@ -10,6 +10,7 @@ from ..pipeline.batches import Path, field_name
 from ..pipeline.samples import Sample
 from ..pipeline.scan import Scan
 from ..pipeline.trace import Step
+from ..pipeline.values import MOST_CLASSES
 
 _BLENDING = ("linear", "cubic", "lanczos", "box", "hamming", "area")
 
@@ -20,24 +21,30 @@ def mask_rules(scan: Scan) -> Iterator[Finding]:
         if image is None or not image.chw or image.mask_like:
             continue
         for path, mask in sample.fields.items():
-            if path != scan.main and mask.chw and mask.chw[0] == 1 and mask.whole:
+            if path != scan.main and mask.chw and mask.chw[0] == 1 and (mask.whole or mask.hi < 0.13):
                 yield from _changed_values(scan, sample, path)
                 if mask.mask_like and mask.size == image.size and mask.levels > 1:
                     yield from _misaligned(scan, sample, path)
 
 
 def _changed_values(scan: Scan, sample: Sample, path: Path) -> Iterator[Finding]:
-    final, name = sample.fields[path], f"the mask, {field_name(path, 'sample')}"
+    final, name = sample.fields[path], f"the mask, {field_name(path)}"
     for step in sample.steps:
         for key, got in step.inputs.items():
             gave = step.outputs.get(key)
             if gave is None or not got.mask_like or got.levels < 2 or gave.size != final.size:
                 continue
             place = scan.place(sample, step)
-            if not gave.whole and gave.hi < got.hi / 100 and all(v.lo == v.hi for v in scan.column(path)):
-                message = f"{step.name} divides the class ids of {name}, by 255; they all end up as {final.hi:g}"
+            wiped = all(value.lo == value.hi for value in scan.column(path))
+            if (
+                not gave.whole
+                and gave.hi < got.hi / 100
+                and (wiped or (final.hi == gave.hi and got.hi <= MOST_CLASSES))
+            ):
+                message = f"{step.name} divides the class ids of {name}, by 255; they end up "
+                message += f"all {final.hi:g}" if wiped else f"in {final.span}"
                 yield Finding("mask-values", "warning", place, message, "convert masks with PILToTensor()")
-            elif _blends(step, key) and (got.levels > 2 or final.levels > 2) and final.levels > 1:
+            elif final.whole and _blends(step, key) and (got.levels > 2 or final.levels > 2) and final.levels > 1:
                 message = f"{step.name} interpolates {name} ({step.interpolation or 'not nearest'})"
                 message += ", which invents classes along the borders"
                 fix = "use InterpolationMode.NEAREST for masks, or wrap them in tv_tensors.Mask"
@@ -68,7 +75,7 @@ def _misaligned(scan: Scan, sample: Sample, path: Path) -> Iterator[Finding]:
             how = "moves the image but not its mask"
         else:
             continue
-        message = f"{step.name} {how}, {field_name(path, 'sample')}, so they no longer line up"
+        message = f"{step.name} {how}, {field_name(path)}, so they no longer line up"
         fix = "transform them together: v2.Compose([...])(image, tv_tensors.Mask(mask))"
         yield Finding("mask-misaligned", "warning", scan.place(sample, step), message, fix)
 

@@ -27,6 +27,10 @@ from .values import non_finite_finding
 NOT_ABOUT_DATA = re.compile(r"out of memory|can't allocate|CUDA error|CUDNN|NCCL|device|gloo|require.* grad", re.I)
 
 
+class _OutOfRange(DataProfError, IndexError):
+    """A step that catches what the operation itself would raise must catch this too."""
+
+
 @dataclass
 class Context:
     """What is known about the batch of a step."""
@@ -35,6 +39,7 @@ class Context:
     samples: int
     indices: list[int] = field(default_factory=list)
     direct: bool = False  # nothing stands between the dataset's samples and the step
+    like_train: bool = False  # the training samples are no different, so a fault is theirs too
     passed_fields: list[Path] | None = None  # of a batch that is known to suit the model
 
 
@@ -80,7 +85,7 @@ class StepCheck:
             self.own_error = error
             return
         if finding is not None and self.stops(finding):
-            raise DataProfError([finding])
+            raise (_OutOfRange if finding.code == "label-range" else DataProfError)([finding])
         if finding is not None:
             self.findings.append(finding)
 
@@ -100,7 +105,8 @@ class StepCheck:
             )
         problem = operations.broadcasts(operation) or operations.time_axis_is_batch(operation, self.context.samples)
         if problem is not None:
-            return self._finding(problem, operation)
+            finding = self._finding(problem, operation)
+            return replace(finding, place=", ".join(filter(None, [finding.place, user_line()])))
         limit = operations.limit_of(operation)
         return None if limit is None else self._judge_limit(operation, limit)
 
@@ -141,16 +147,10 @@ class StepCheck:
         value, gets = describe(x[:64]), f"{operation} gets"
         if operation.name in NORMS or not value.floating:
             return
-        if operation.name in CONVOLUTIONS and x.ndim == 4 and 0 <= value.lo < value.hi <= 1.01 / 255:
+        pixels = operation.name in CONVOLUTIONS or x.shape[-1] >= 256  # not counts or ages in a table
+        if pixels and 0 <= value.lo < value.hi <= 1.01 / 255 and _are_bytes(x * 255**2):
             message, fix = f"{gets} values in {value.span}: they look divided by 255 twice", "divide by 255 once"
-        elif (
-            value.lo >= 0
-            and 64 < value.hi <= 255
-            and value.mean > 8
-            and (operation.name in CONVOLUTIONS or value.whole)
-        ):
-            if operation.name not in CONVOLUTIONS and x.shape[-1] < 256:
-                return  # counts or ages in a table, not flattened pixels
+        elif pixels and value.lo >= 0 and 64 < value.hi <= 255.01 and value.mean > 8 and _are_bytes(x):
             message = f"{gets} values in {value.span}: pixels that were never scaled from 0..255 or normalized"
             fix = "divide by 255 and normalize, for instance with AutoNormalize()"
         elif math.hypot(value.mean, value.std) > (100 if operation.name in CONVOLUTIONS else 2000):
@@ -199,7 +199,7 @@ class StepCheck:
         text, line = error_text(error), user_line(error)
         if NOT_ABOUT_DATA.search(text) or any(finding.severity == "error" for finding in self.findings):
             return
-        problem = None if operation is None else operations.diagnose(operation, self.context.samples)
+        problem = None if operation is None else operations.diagnose(operation, self.context.samples, text)
         problem = problem or self._wrong_fields(error, text, line)
         if problem is not None:
             finding = self._finding(problem, operation)
@@ -228,15 +228,25 @@ class StepCheck:
         scan, path = self.context.scan, problem.field
         if sample is None and len(self.context.indices) == 1:
             sample = scan.sample(self.context.indices[0])
-        place = scan.place(sample) + (f", {operation}" if operation is not None and operation.name != "forward" else "")
+        place = scan.place(sample)
+        if sample is None and self.context.like_train:
+            place = f"train and {place}"
+        if operation is not None:
+            place += f", layer {operation.layer} of the model" if operation.name == "forward" else f", {operation}"
         note = ""
         if path is not None:
             note = f"{field_name(path)} is {_brief(self.leaves[path])}"
             steps = scan.traced[0].steps if scan.traced and path == scan.main else []
             source = type(scan.feed.parts[0].dataset).__name__ if scan.feed.parts else ""
-            note += f", from {' > '.join([source, *(step.name for step in steps[-5:])])}" if source else ""
+            last = [getattr(scan.feed.collate, "__name__", "collate_fn")] if scan.feed.own_collate else []
+            note += f", from {' > '.join([source, *(step.name for step in steps[-5:]), *last])}" if source else ""
         subject = str(path) if problem.code == "label-range" else ""
         return Finding(problem.code, problem.severity, place, problem.message, problem.fix, note, subject=subject)
+
+
+def _are_bytes(x: torch.Tensor) -> bool:
+    """Whole numbers or, if they have been resized since, reaching nearly to 255."""
+    return bool((x - x.round()).abs().max() < 0.01) or 230 < float(x.max()) <= 255.01
 
 
 def _brief(leaf: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 
 import torch
@@ -48,15 +49,20 @@ class Limit:
 
     def problem(self, lo: float, hi: float, field: Path | None, severity: Severity = "error") -> Problem:
         bad = lo if lo < 0 else hi
-        message = f"{_name(field)} holds the {self.noun} {bad:g}, but {self.holder}, 0..{self.highest:g}"
+        message = f"{_name(field)} holds the {self.noun} {bad:g}, but {self.holder} 0..{self.highest:g}"
         if self.noun == "target":
             fix = "scale the mask or target to 0..1" + (", dividing by 255" if hi > 100 else "")
+        elif self.noun == "position":
+            message = f"a sequence of length {hi + 1:g} is too long: {self.holder} 0..{self.highest:g}"
+            fix = f"truncate sequences to {self.highest + 1:g} steps, or make the table of positions larger"
         elif self.noun == "id":
             fix = f"make the table larger (num_embeddings > {hi:g}), or map unknown ids to one that it has"
         elif bad < 0 or bad == 255:
-            fix = f"if {bad:g} means unlabelled, pass ignore_index={bad:g} to the loss, or drop such samples"
-        else:
+            fix = f"if {bad:g} marks what is unlabelled, pass ignore_index={bad:g} to the loss; else map it to a class"
+        elif bad == self.highest + 1:
             fix = f"labels start at 0: subtract 1 if they are one-based, or give the model {hi + 1:g} outputs"
+        else:
+            fix = f"number the classes from 0 without gaps, mend that label, or give the model {hi + 1:g} outputs"
         return Problem("label-range", message, fix, field, severity)
 
 
@@ -84,18 +90,20 @@ def limit_of(operation: Operation) -> Limit | None:
     name, pair = operation.name, _pair(operation)
     if name == "one_hot":
         classes = operation.keywords.get("num_classes", [*operation.arguments, -1][1])
-        return Limit(0, classes - 1, None, "label", f"one_hot makes {classes} classes") if classes > 0 else None
+        return Limit(0, classes - 1, None, "label", f"one_hot makes {classes} classes,") if classes > 0 else None
     if pair is None:
         return None
     first, second = pair
     if name in LOOKUPS and not first.is_floating_point():
-        return Limit(0, len(second) - 1, None, "id", f"{operation} has {len(second)} rows")
+        counts_up = first.ndim and not operation.lineages[0].fields and first.shape[-1] > len(second)
+        noun = "position" if counts_up and first.max() == first.shape[-1] - 1 else "id"
+        return Limit(0, len(second) - 1, None, noun, f"{operation} has {len(second)} rows,")
     if name in CLASS_LOSSES and second.dtype == torch.int64 and first.ndim and second.ndim == first.ndim - 1:
         classes = first.shape[first.ndim > 1]
-        holder = f"the model gives {name} {counted(classes, 'output')}"
+        holder = f"the model gives {name} {counted(classes, 'output')},"
         return Limit(1, classes - 1, operation.keywords.get("ignore_index", -100), "label", holder)
     if name in BINARY_LOSSES and second.is_floating_point():
-        return Limit(1, 1, None, "target", f"{name} needs values between 0 and 1")
+        return Limit(1, 1, None, "target", f"{name} needs values in")
     return None
 
 
@@ -140,7 +148,7 @@ def time_axis_is_batch(operation: Operation, samples: int) -> Problem | None:
     )
 
 
-def diagnose(operation: Operation, samples: int) -> Problem | None:
+def diagnose(operation: Operation, samples: int, error: str) -> Problem | None:
     """Why an operation failed, if the batch is the reason."""
     name, tensors = operation.name, operation.tensors
     if name in LOSSES and len(operation.arguments) > 1 and tensors:
@@ -156,6 +164,8 @@ def diagnose(operation: Operation, samples: int) -> Problem | None:
     if name == "linear" and len(tensors) > 1 and x.shape[-1:] != tensors[1].shape[-1:]:
         needed, got = tensors[1].shape[-1], x.shape[-1] if x.ndim else 1
         message = f"{who} expects {counted(needed, 'feature')} but gets {got}, in {_shown(x)}"
+        if rebatched := operation.lineages[0].rebatched:
+            return Problem("batch-axis", f"{message}: {rebatched}", "keep the batch axis, with flatten(1)", field)
         return Problem("size-mismatch", message, f"resize or flatten the input to fit, or set in_features={got}", field)
     weight = next((tensor for tensor in tensors[1:] if isinstance(tensor, torch.nn.Parameter)), None)
     autocast = torch.is_autocast_enabled(x.device.type) and x.dtype in (torch.float16, torch.bfloat16, torch.float32)
@@ -169,6 +179,8 @@ def diagnose(operation: Operation, samples: int) -> Problem | None:
         return Problem("odd-batch", f"{who} cannot train on a batch of 1 sample", "use a larger batch", field)
     shapes = " and ".join(map(_shown, tensors[: 1 if name in CONVOLUTIONS | NORMS | RECURRENT else 3]))
     message = f"{who} cannot take {shapes}" + (f", in {operation.layer}" if operation.layer not in who else "")
+    if re.search("too small|greater than (actual )?input|less than", error):
+        return Problem("size-mismatch", f"{message}: it is too small by now", "use larger inputs, or pool less", field)
     joins = name in ("cat", "concat", "add", "add_", "__add__", "__iadd__") and len({t.shape[2:] for t in tensors}) > 1
     fix = (
         "make height and width a multiple of the network's total stride"
@@ -197,6 +209,9 @@ def _convolution(operation: Operation, field: Path | None) -> Problem | None:
     if x.shape[-1] == needed:
         fix = "move the channel axis first with permute or transpose, as ToTensor does"
         return Problem("channel-mismatch", message + ", which is channels last", fix, field)
+    if x.ndim == 4 and x.shape[2] == needed and needed <= 4:
+        fix = "ToTensor and ToImage take (H, W, C); for an array that is already (C, H, W), use torch.from_numpy"
+        return Problem("channel-mismatch", message + ", where the channels are on axis 2", fix, field)
     step = {1: "add Grayscale() to the transform (ImageFolder loads every file as RGB), or ", 3: "add v2.RGB(), or "}
     return Problem("channel-mismatch", message, f"{step.get(needed, '')}set in_channels={x.shape[1]}", field)
 

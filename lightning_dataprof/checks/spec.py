@@ -73,7 +73,7 @@ class Spec:
         if self.range and not self.range[0] <= lo <= hi <= self.range[1]:
             return f"has values in {lo:.4g}..{hi:.4g}, outside {self.range[0]:g}..{self.range[1]:g}"
         if self.classes and not (whole and 0 <= lo <= hi < self.classes):
-            return f"has values in {lo:.4g}..{hi:.4g}, but {self.classes} classes allow whole numbers 0..{self.classes - 1}"
+            return f"has values in {lo:.4g}..{hi:.4g}, not only the {self.classes} classes 0..{self.classes - 1}"
         return ""
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Hashable, Iterator
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Subset
 
 from ..findings import Finding, Severity, counted, numbers
 from ..pipeline.augmentations import find_augmentations
-from ..pipeline.batches import field_name
+from ..pipeline.batches import Path
 from ..pipeline.datasets import as_indices, file_list, path_in
 from ..pipeline.feeds import Feed
 from ..pipeline.objects import walk
@@ -18,6 +19,7 @@ from ..pipeline.scan import Scan, named
 from .values import other_preprocessing
 
 _MOST_FILES_COMPARED = 100_000
+_CLASS_MAP = re.compile(r"(class|label|cls|cat)\w*?_?(to_?|2)(idx|id|index|int)|(class|label)_(map|ids|index)")
 _LABEL_NAMES = ("label", "labels", "target", "targets", "y", "class")
 
 
@@ -40,32 +42,56 @@ def empty_split(feed: Feed) -> Iterator[Finding]:
 
 
 def _class_maps(feed: Feed) -> list[dict[str, int]]:
+    datasets = (node for node in walk(feed.dataset) if hasattr(type(node), "__getitem__"))
     maps = (
-        getattr(node, "__dict__", {}).get("class_to_idx") for node in walk(feed.dataset) if not isinstance(node, type)
+        item for node in datasets for name, item in getattr(node, "__dict__", {}).items() if _CLASS_MAP.search(name)
     )
-    return [found for found in maps if isinstance(found, dict)]
+    return [
+        m for m in maps if isinstance(m, dict) and all(isinstance(k, str) and isinstance(v, int) for k, v in m.items())
+    ]
 
 
 def class_mapping(feed: Feed, train: Feed | None) -> Iterator[Finding]:
     own, place = _class_maps(feed), f"{feed.name} data"
     for classes in own:
-        if hidden := [name for name in classes if str(name).startswith((".", "__"))]:
+        if hidden := [name for name in classes if re.match(r"\.\w|__MACOSX|__pycache__", name)]:
             message = f"the hidden folder {hidden[0]!r} counts as class {classes[hidden[0]]} of {len(classes)}"
             yield Finding(
                 "class-mapping", "warning", place, message + ", which shifts the labels", "delete that folder"
             )
             return
     reference = _class_maps(train or feed)
-    remapped = any(
-        getattr(part.dataset, "target_transform", None) for one in (feed, train or feed) for part in one.parts
-    )
+    parts = [*feed.parts, *(train or feed).parts]
+    remapped = any(getattr(part.dataset, "target_transform", None) for part in parts)
     for classes in own if reference and not remapped else ():
-        if moved := [name for name in classes if reference[0].get(name, classes[name]) != classes[name]]:
+        agrees = train is not None and train is not feed and classes in reference
+        moved = [name for name in classes if reference[0].get(name, classes[name]) != classes[name]]
+        if moved and not agrees and (len(own) == 1 or len(feed.parts) > 1):
             message = f"class {moved[0]!r} has label {classes[moved[0]]} here but {reference[0][moved[0]]} in train"
-            missing = sorted(map(str, reference[0].keys() ^ classes.keys()))[:3]
-            fix = "give every split the same class folders, or share one class_to_idx"
-            note = f"only one of the two has {', '.join(missing)}" if missing else ""
-            yield Finding("class-mapping", "warning", place, message, fix, note)
+            missing = sorted(reference[0].keys() - classes.keys())[:3]
+            fix = "give every split the same class folders, or build the mapping once and share it"
+            yield Finding(
+                "class-mapping", "warning", place, message, fix, f"missing here: {missing}" if missing else ""
+            )
+
+
+def unseen_labels(scan: Scan, train: Scan, path: Path) -> Iterator[Finding]:
+    """For a field that is known to be the target of a classifier; elsewhere, disjoint classes are often the point."""
+    own, trained = ([value.lo for value in one.column(path) if np.prod(value.shape) == 1] for one in (scan, train))
+    classes = set(trained)
+    unseen = [label for label in own if label not in classes]
+    if len(trained) >= 10 * len(classes) > 0 and len(unseen) > len(own) / 2 > 4:
+        message = f"{len(unseen)} of {len(own)} {scan.feed.name} samples have labels never seen in train, such as "
+        fix = "shuffle or stratify before splitting, and use one label mapping for every split"
+        yield Finding("class-mapping", "warning", scan.place(), f"{message}{unseen[0]:g}", fix)
+
+
+def subset_transform(feed: Feed) -> Iterator[Finding]:
+    transform = vars(feed.dataset).get("transform") if type(feed.dataset) is Subset else None
+    if callable(transform) and not any(node is transform for node in walk(feed.dataset.dataset, feed.collate)):
+        message = f"the transform set on the {feed.name} Subset never runs: a Subset ignores it, and uses its dataset's"
+        fix = "make one dataset per split, each with its own transform, and give them the split's indices"
+        yield Finding("transform-unused", "warning", f"{feed.name} data", message, fix)
 
 
 def unshuffled(scan: Scan) -> Iterator[Finding]:
@@ -81,7 +107,7 @@ def unshuffled(scan: Scan) -> Iterator[Finding]:
         classes, runs = len(set(labels)), 1 + np.count_nonzero(np.diff(labels))
         long_runs = len(feed.reachable) / runs >= max(feed.batch_size or 1, 4) and len(labels) >= 4 * runs
         if classes > 1 and runs <= classes * len(feed.parts) and long_runs:
-            message = f"the samples are sorted by label, {field_name(path, 'sample')}, and the loader does not shuffle"
+            message = f"the samples are sorted by label, {scan.name(path)}, and the loader does not shuffle"
             message += ", so most batches hold a single class"
             yield Finding("unshuffled-labels", "warning", f"{feed.name} loader", message, "pass shuffle=True")
 
@@ -97,7 +123,7 @@ def eval_augmented(scan: Scan, train: Scan) -> Iterator[Finding]:
     sample = scan.traced[0]
     images = [value for value in sample.fields.values() if value.chw and not value.mask_like]
     views = len(images) != 1 or len({step.identity for step in sample.steps}) < len(sample.steps)
-    repeated = len({s.file or s.content for s in scan.good}) < 0.6 * len(scan.good)
+    repeated = len({s.content for s in scan.good}) < 0.6 * len(scan.good)
     inherited = own == trained if scan.feed.split == "test" else own <= trained
     severity: Severity = "warning" if inherited and not views and not repeated else "note"
     message = f"{scan.feed.name} samples are augmented at random ({', '.join(sorted(own))}), so its scores are noisy"
@@ -108,10 +134,9 @@ def eval_augmented(scan: Scan, train: Scan) -> Iterator[Finding]:
 def transform_unused(train: Feed, other: Feed, holder: Any) -> Iterator[Finding]:
     """An augmenting transform that no split uses, while two splits share one dataset object."""
     shared = {id(part.dataset) for part in train.parts} & {id(part.dataset) for part in other.parts}
-    if not shared or find_augmentations(train.dataset, train.collate):
+    if not shared or find_augmentations([part.dataset for part in train.parts], train.collate):
         return
     spare = {name: item for name, item in getattr(holder, "__dict__", {}).items() if callable(item)}
-    spare["Subset.transform"] = getattr(train.dataset, "__dict__", {}).get("transform")
     for name, transform in spare.items():
         if steps := find_augmentations(transform):
             message = f"{name} ({type(steps[0]).__name__}, ...) never runs, so training has no augmentation: train and "
@@ -120,13 +145,15 @@ def transform_unused(train: Feed, other: Feed, holder: Any) -> Iterator[Finding]
             yield Finding("transform-unused", "warning", "train data", message, fix)
 
 
-def preprocessing(scan: Scan, train: Scan) -> Iterator[Finding]:
+def preprocessing(scan: Scan, train: Scan, has_hooks: bool) -> Iterator[Finding]:
     name, fix = scan.feed.name, "prepare every split as the training split is prepared; AutoNormalize() does that"
     if scan.main != train.main or not (scan.typical and train.typical):
         return
     if both := other_preprocessing(scan.main, scan.good, train.good):
         message = f"{name} is preprocessed differently: it has {both[0]}, but train has {both[1]}"
-        yield Finding("split-preprocessing", "warning", scan.place(), message, fix)
+        # A transfer hook may make up for a missing step; the first layer's input will tell.
+        severity: Severity = "note" if has_hooks and both[0].startswith("values") else "warning"
+        yield Finding("split-preprocessing", severity, scan.place(), message, fix)
         return
     (mine, error), (theirs, train_error) = _colour(scan), _colour(train)
     if mine is not None and theirs is not None:
@@ -189,12 +216,9 @@ def _one_file_each(dataset: Any) -> bool:
 
 
 def _same_samples(scan: Scan, train: Scan) -> tuple[list[int], int]:
-    def identity(sample: Any) -> Hashable:
-        return os.path.abspath(sample.file) if sample.file else sample.content
-
-    trained = [key for sample in train.good if (key := identity(sample))]
+    trained = [sample.content for sample in train.good if sample.content]
     known = set(trained)
-    shared = [sample.index for sample in scan.good if identity(sample) in known]
+    shared = [sample.index for sample in scan.good if sample.content in known]
     # Rows of a table repeat by chance, and patches share a file: the training split shows how often.
     by_chance = 1 - len(known) / max(len(trained), 1)
     return shared if len(shared) > (0.02 + 4 * by_chance) * len(scan.good) + 2 else [], len(scan.good)

@@ -12,7 +12,7 @@ from ..pipeline.batches import field_name
 from ..pipeline.scan import Scan
 from ..pipeline.trace import Step
 from ..pipeline.values import Value, pooled
-from .failures import wrong_channels
+from .failures import misread_layout, wrong_channels
 
 Verdict = tuple[str, str, str]  # code, message, fix
 _MEANT_TO_PASS = ("Identity", "ToPureTensor", "Lambda")
@@ -25,6 +25,7 @@ def step_rules(scan: Scan) -> Iterator[Finding]:
         verdict = (
             misnormalized(steps) or _does_nothing(first) or _skips_field(steps) or _clips(steps) or _scrambles(steps)
         )
+        verdict = verdict or misread_layout(first)
         if not verdict and len(first.mean) > 1 and first.got.shape[-3:-2] == (1,) != first.gave.shape[-3:-2]:
             verdict = ("normalize-channels", *wrong_channels(first, sample))
         if verdict:
@@ -131,6 +132,9 @@ def _clips(calls: list[Step]) -> Verdict | None:
                 if outside.mean() > 0.02 and wrapped[outside].mean() > 0.9 and gave.probe[outside].std() > 0:
                     message = f"{step.name} converts values in {got.span} to 8 bits, and they wrap around"
                     return "step-clips", message, f"give {step.name} values in 0..1: move it before Normalize"
+        if got.hi > 16 and gave.floating and gave.hi <= 1 and (gave.probe == 1).mean() > 0.5 and step.augmentation:
+            message = f"{step.name} clamps float values to 0..1, so these in {got.span} saturate"
+            return "step-clips", message, f"divide by 255 before {step.name}, or keep the image uint8"
         normalizer = next((other for other in step.lineage() if other.mean), None)
         in_range = gave.lo >= 0 and gave.hi <= (255 if gave.dtype == "uint8" else 1)
         if normalizer and not step.mean and got.lo < -0.2 and in_range and _correlation(got.probe, gave.probe) < 0.98:
@@ -161,7 +165,7 @@ def stored_data_rules(scan: Scan) -> Iterator[Finding]:
     for sample in scan.traced:
         if sample.overwritten_by and not copied_each_epoch:
             message = f"{sample.overwritten_by} works in place on the stored data, so every read changes it again"
-            fix = "drop inplace=True, or clone() the sample before changing it"
+            fix = "clone() the sample first, or avoid inplace=True and operators such as += and /="
             yield Finding("stored-data-changed", "warning", scan.place(sample), message, fix)
         made = [*sample.steps[0].inputs.values(), sample.steps[0].gave] if sample.steps else sample.fields.values()
         for name, row in sample.stored.items():
@@ -178,5 +182,5 @@ def stored_data_rules(scan: Scan) -> Iterator[Finding]:
                     and row.shape[0] == 1 < min(row.shape[1:])
                 ):
                     message = f"{name} has an extra axis: each entry is {row}, and __getitem__ makes a {value} of it"
-                    fix = f"squeeze() that axis out of {name}; ToTensor adds the channel axis, and AutoNormalize() the rest"
+                    fix = f"squeeze() that axis out of {name}; ToTensor adds it, and AutoNormalize() needs no .data"
                     yield Finding("extra-axis", "warning", scan.place(sample), message, fix)

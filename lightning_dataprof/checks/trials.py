@@ -70,7 +70,7 @@ def odd_trials(scan: Scan, last_size: int) -> list[Trial]:
     trials = []
     if 0 < last_size < len(usual.indices):
         what = f"the last {feed.name} batch, of {counted(last_size, 'sample')}"
-        fix = "pass drop_last=True, or make the step work for any batch size"
+        fix = "make the step work for any batch size" + (", or pass drop_last=True" if feed.split == "train" else "")
         trials.append(Trial(what, scan, usual.indices[:last_size], usual, fix))
     typical = {sample.index for sample in scan.typical}
     extreme = [sample.index for sample in scan.good if any(value.nonfinite for value in sample.fields.values())][:2]
@@ -137,7 +137,8 @@ def _attempt_with_control(model: torch.nn.Module, stepper: Stepper) -> Callable[
         if _attempt(model, stepper, trial.control).error is not None:
             return Outcome(error=cause, unproven="a copy of the model fails on an ordinary batch too")
         if errors and "last" not in trial.what:
-            return Outcome([replace(errors[0], cause=cause if errors[0].cause else None)], cause)
+            place = errors[0].place + ("" if "sample" in errors[0].place else f", in {trial.what}")
+            return Outcome([replace(errors[0], place=place, cause=cause if errors[0].cause else None)], cause)
         message = f"the model takes an ordinary batch but fails on {trial.what}"
         message += f": {errors[0].message}" if errors else ""
         place = ", ".join(filter(None, [trial.scan.place(), outcome.line]))

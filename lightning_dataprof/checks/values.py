@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..findings import Finding, Severity, numbers
-from ..pipeline.batches import Path, field_name
+from ..pipeline.batches import Path
 from ..pipeline.samples import Sample
 from ..pipeline.scan import Scan
 from ..pipeline.values import Value, pooled
@@ -31,7 +31,7 @@ def non_finite(scan: Scan, model_decides: bool) -> Iterator[Finding]:
 def non_finite_finding(scan: Scan, path: Path, samples: list[Sample], severity: Severity) -> Finding:
     sample = min(samples, key=lambda sample: (not sample.steps, sample.index))
     maker = next((step for step in sample.steps if step.gave.nonfinite and not step.got.nonfinite), None)
-    message = f"{field_name(path, 'sample')} holds {sample.fields[path].nonfinite}"
+    message = f"{scan.name(path)} holds {sample.fields[path].nonfinite}"
     message += f" in {len(samples):,} of {len(scan.good):,} samples read" + (f"; {maker} makes it" if maker else "")
     fix = "fill or drop missing values; if it is in every sample, look for a division by zero std or a log of zero"
     names = tuple(map(str, samples))
@@ -57,9 +57,13 @@ def constant_input(scan: Scan) -> Iterator[Finding]:
     else:
         severity = "warning"
     what = f"constant, {values[0].lo:.3g}" if flat else "identical"
-    message = f"{field_name(scan.main or (), 'sample')} is {what} in nearly all of the {len(values):,} samples read"
+    message = f"{scan.name(scan.main or ())} is {what} in nearly all of the {len(values):,} samples read"
     message += f"; {step.name} turns {step.got.dtype} {step.got.span} into that" if step else ""
-    fix = "check that __getitem__ uses its index, and that no cast to integers or clipping wipes the values out"
+    if step is None and flat and sample.steps and sample.steps[0].got.lo == sample.steps[0].got.hi:
+        message += f"; the stored {sample.steps[0].got.dtype} data is all {sample.steps[0].got.lo:g} already"
+    fix = (
+        "look for a cast to integers, or clipping, that wipes values out" if flat else "have __getitem__ use its index"
+    )
     yield Finding("constant-input", severity, scan.place(sample, step), message, fix)
 
 
@@ -123,6 +127,13 @@ def _alike(a: tuple[tuple[float, ...], ...], b: tuple[tuple[float, ...], ...]) -
     return all(bool(np.all(np.abs(np.subtract(x, y)) <= 0.1 * np.abs(b[1]))) for x, y in zip(a, b))
 
 
+def alike(scan: Scan, other: Scan) -> bool:
+    if not (scan.typical and other.typical) or scan.feed.collate is not other.feed.collate:
+        return False
+    mine, theirs = ([(path, v.shape, v.dtype) for path, v in one.typical[0].fields.items()] for one in (scan, other))
+    return mine == theirs and not other_preprocessing(scan.main, scan.typical[:64], other.typical[:64])
+
+
 def scale_differs(a: Value, b: Value, evidence: bool = False) -> bool:
     if not (a.std > 0 and b.std > 0):
         return False
@@ -130,6 +141,8 @@ def scale_differs(a: Value, b: Value, evidence: bool = False) -> bool:
     on_other_scales = bool(a.chw and b.chw and scale_of(a) and scale_of(b)) and scale_of(a) != scale_of(b)
     shifted = abs(a.mean - b.mean) > min(a.std, b.std)
     gap = max(a.peak, b.peak) > _SCALE_GAP * min(a.peak, b.peak) and apart > _SCALE_GAP
+    standard, other = sorted((a, b), key=lambda value: abs(value.mean) + abs(value.std - 1))
+    gap |= abs(standard.mean) < 0.3 and 0.6 < standard.std < 1.5 and abs(other.mean) > 10 and apart > 3
     return gap or ((on_other_scales or evidence) and (apart > 1.8 or (evidence and shifted)))
 
 
@@ -137,7 +150,7 @@ def scale_outliers(scan: Scan) -> Iterator[Finding]:
     path, parts = scan.main, scan.feed.parts
     if path is None:
         return
-    name, fix = field_name(path, "sample"), "give them the same conversion and normalization as the rest"
+    name, fix = scan.name(path), "give them the same conversion and normalization as the rest"
     if 1 < len(parts) <= 16:
         members = [set(map(int, part.outer)) if len(part.outer) < 10**6 else set() for part in parts]
         groups = [[sample for sample in scan.good if sample.index in member] for member in members]
@@ -161,6 +174,8 @@ def scale_outliers(scan: Scan) -> Iterator[Finding]:
     rescaled = above.std > _SCALE_GAP * below.std and (odd is high or (below.hi <= 1 and not below.whole))
     if peaks[cut] > _SCALE_GAP * peaks[cut - 1] and above.peak > 16 and rescaled and _is_dense(above):
         message = f"{name} is on another scale here: {odd[0].fields[path].span}, where the rest lie in {usual.span}"
+        if above.lo < -1000 and above.hi < 100 * below.peak:
+            fix = f"if {above.lo:.4g} marks missing data, mask or fill it; AutoNormalize takes it as nodata="
         yield Finding("scale-outlier", "warning", scan.place(odd[0]), message, fix, samples=tuple(map(str, odd)))
 
 

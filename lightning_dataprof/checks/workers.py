@@ -2,56 +2,65 @@
 
 from __future__ import annotations
 
+import random
 import time
 from collections.abc import Iterator
 from typing import Any
 
-from ..findings import Finding
+import numpy as np
+import torch
+
+from ..findings import Finding, Severity
 from ..pipeline.batches import fields, leaf_bytes
 from ..pipeline.feeds import Feed
 from ..pipeline.isolation import Lost, can_fork, isolated_map
 from ..pipeline.objects import GENERATORS, generator_state, is_user_code, walk
 from ..pipeline.values import as_array, digest
 
-_WATCHED_BATCHES, _WATCHED_BYTES = 256, 64 * 2**20
-
-
-def _own_generators(dataset: Any) -> dict[str, tuple[Any, str]]:
-    holders = (node for node in walk(dataset) if isinstance(getattr(node, "__dict__", None), dict))
-    return {
-        f"{getattr(holder, '__name__', type(holder).__name__)}.{name}": (holder, name)
-        for holder in holders
-        for name, item in vars(holder).items()
-        if isinstance(item, GENERATORS)
-    }
+_WATCHED_BATCHES, _WATCHED_BYTES, _SECONDS = 256, 64 * 2**20, 0.5
 
 
 def generator_copied(feed: Feed) -> Iterator[Finding]:
     """Act as two workers in turn, and see whether a generator of the dataset's own does the same in both."""
-    if feed.workers < 2 or not feed.parts or not can_fork() or not (held := _own_generators(feed.dataset)):
+    if feed.workers < 2 or not feed.parts or not can_fork():
+        return
+    reseeded = [random, np.random, torch.default_generator] if feed.loader.worker_init_fn else []
+    if not (generators := [*(node for node in walk(feed.dataset) if isinstance(node, GENERATORS)), *reseeded]):
         return
 
-    def states_as(worker: int) -> list[dict[str, Any]]:
+    def states_as(worker: int) -> list[tuple[Any, ...]]:
         states = []
         with feed.as_worker(worker):
             for _ in range(3):
                 feed.dataset[int(feed.parts[0].outer[0])]
-                states.append({name: generator_state(getattr(*where)) for name, where in held.items()})
-        return states
+                states.append([generator_state(generator) for generator in generators])
+        return list(zip(*states))
 
-    results = [r for _, r in isolated_map(states_as, [0, 1], uses=(), workers=2, deadline=time.monotonic() + 0.3)]
-    if len(results) < 2 or isinstance(results[0], Lost) or isinstance(results[1], Lost):
+    both = [r for _, r in isolated_map(states_as, [0, 1], uses=(), workers=2, deadline=time.monotonic() + _SECONDS)]
+    if len(both) < 2 or isinstance(both[0], Lost) or isinstance(both[1], Lost):
         return
-    for name, (holder, _) in held.items():
-        first, second = ([state[name] for state in states] for states in (results[0], results[1]))
-        if first == second and first[1] != first[2]:
-            code = getattr(type(holder).__init__, "__code__", None)
-            message = f"the generator {name} is copied into each of the {feed.workers} workers"
-            message += ", so they all draw the same random numbers"
+    for generator, first, second in zip(generators, both[0], both[1]):
+        if first != second or first[1] == first[2]:
+            continue
+        if generator in reseeded:
+            message = "worker_init_fn gives every worker the same seed, so they draw the same random numbers"
+            fix = "seed from torch.initial_seed(), which differs by worker and epoch, or drop worker_init_fn"
+            yield Finding("generator-copied", "warning", f"{feed.name} loader", message, fix)
+        else:
+            name, severity = _holder(feed.dataset, generator)
+            message = f"{name} is copied into each of the {feed.workers} workers, so they draw the same random numbers"
             fix = "use torch's or NumPy's global functions, or reseed it in worker_init_fn from get_worker_info().seed"
-            severity = "warning" if code is None or is_user_code(code) else "note"
-            yield Finding("generator-copied", severity, f"{feed.name} data", message, fix)  # type: ignore[arg-type]
-            return
+            yield Finding("generator-copied", severity, f"{feed.name} data", message, fix)
+
+
+def _holder(dataset: Any, generator: Any) -> tuple[str, Severity]:
+    for node in walk(dataset):
+        for name, item in getattr(node, "__dict__", {}).items():
+            if item is generator:
+                kind = node if isinstance(node, type) else type(node)
+                code = getattr(kind.__init__, "__code__", None)  # type: ignore[misc]
+                return f"the generator {kind.__name__}.{name}", "note" if code and not is_user_code(code) else "warning"
+    return f"the dataset's random {type(generator).__name__}", "warning"
 
 
 class StreamWatch:

@@ -38,7 +38,10 @@ class Classifier(LightningModule):
         images, labels = batch
         logits = self(images)
         loss = nn.functional.cross_entropy(logits, labels)
-        scores = {f"{split}_loss": loss, f"{split}_accuracy": accuracy(logits, labels, "multiclass", num_classes=self.classes)}
+        scores = {
+            f"{split}_loss": loss,
+            f"{split}_accuracy": accuracy(logits, labels, "multiclass", num_classes=self.classes),
+        }
         self.log_dict(scores, prog_bar=split != "train", sync_dist=split != "train")
         return loss
 

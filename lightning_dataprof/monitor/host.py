@@ -10,86 +10,93 @@ from collections import deque
 
 import psutil
 
-from ..findings import Finding, in_bytes
+from ..findings import Finding, Severity, in_bytes
 from ..pipeline.machine import free_memory
 
-_DUTY = 0.02  # of one core that sampling may take
-_GROWTH_SAMPLES, _GROWTH_BYTES = 6, 64 * 2**20
+_TICK, _DUTY = 0.25, 0.01  # seconds; the share of one core that reading page tables may take
+_HIGHS, _GROWTH_BYTES = 6, 64 * 2**20
+
+
+class _Process:
+    """Exact sizes take milliseconds to read. In between, the change in resident size, which is cheap, is added."""
+
+    def __init__(self, pid: int | None = None) -> None:
+        self.process = psutil.Process(pid)
+        self.share = self.private = self._resident = 0
+        self.highs: deque[int] = deque(maxlen=_HIGHS)
+        self.first = 0
+
+    def measure(self) -> None:
+        memory = self.process.memory_full_info()
+        self.share, self.private, self._resident = getattr(memory, "pss", memory.uss), memory.uss, memory.rss
+
+    def change(self) -> int:
+        return self.process.memory_info().rss - self._resident
+
+    def growth(self, private: int) -> int:
+        """How much it has grown, if it is still setting new highs; one that has levelled off sets none."""
+        self.first = self.first or private
+        if self.highs and private < self.highs[-1] + 2**20:
+            return 0
+        self.highs.append(private)
+        steady = len(self.highs) == _HIGHS and private - self.highs[2] > _GROWTH_BYTES / 4
+        return private - self.first if steady else 0
 
 
 class HostMemory:
-    """Proportional set sizes take milliseconds to read, so a thread samples them.
-
-    Between samples, the change in this process's resident size, which is cheap, keeps the figure current.
-    """
+    """Sampled by a thread, so that a step pays for one cheap call at each point."""
 
     def __init__(self) -> None:
-        self._process = psutil.Process()
-        self._workers: list[psutil.Process] = []
-        self._offset: int | None = None  # the sampled total, less the resident size at that time
-        self._wake, self._closed = threading.Event(), False
+        self._own, self._workers = _Process(), list[_Process]()
+        self._workers_bytes, self._next_measure = 0, 0.0
+        self._closed = threading.Event()
         self._thread: threading.Thread | None = None
-        self._private: dict[int, deque[int]] = {}  # by worker, a few samples of the memory that it alone holds
-        self._first: dict[int, int] = {}
         self.growth: Finding | None = None
 
     def workers_changed(self) -> None:
-        # Asked in the main thread, because `active_children` also reaps.
-        self._workers = []
-        for child in multiprocessing.active_children():
+        known, workers = {worker.process.pid: worker for worker in self._workers}, []
+        for child in multiprocessing.active_children():  # asked in the main thread, because it also reaps
             with contextlib.suppress(psutil.Error):
-                self._workers.append(psutil.Process(child.pid))
+                workers.append(known.get(child.pid or 0) or _Process(child.pid))
+        self._workers = workers
         if self._thread is None:
             self._sample()
             self._thread = threading.Thread(target=self._keep_sampling, name="dataprof-memory", daemon=True)
             self._thread.start()
-        elif self._workers:
-            self._wake.set()
 
     def mib(self) -> float:
-        return (self._process.memory_info().rss + (self._offset or 0)) / 2**20
+        return (self._own.share + self._own.change() + self._workers_bytes) / 2**20
 
     def close(self) -> None:
-        self._closed = True
-        self._wake.set()
+        self._closed.set()
         if self._thread is not None:
             self._thread.join()
 
     def _keep_sampling(self) -> None:
-        cost = 0.0
-        while not self._closed:
-            self._wake.wait(max(0.25, cost / _DUTY) if self._workers else max(5.0, cost / _DUTY))
-            self._wake.clear()
-            began = time.thread_time()
-            if not self._closed:
-                with contextlib.suppress(psutil.Error):
-                    self._sample()
-            cost = time.thread_time() - began
+        while not self._closed.wait(_TICK):
+            with contextlib.suppress(psutil.Error):
+                self._sample()
 
     def _sample(self) -> None:
-        own, total, private = self._process.memory_full_info(), 0, {}
-        for worker in self._workers:
-            with contextlib.suppress(psutil.Error):  # it has ended
-                memory = worker.memory_full_info()
-                total += getattr(memory, "pss", memory.uss)  # only Linux has it
-                private[worker.pid] = memory.uss
-        self._offset = total + getattr(own, "pss", own.rss) - own.rss
-        self._note_growth(private)
-
-    def _note_growth(self, private: dict[int, int]) -> None:
-        self._private = {pid: self._private.get(pid) or deque(maxlen=_GROWTH_SAMPLES) for pid in private}
-        self._first = {pid: self._first.get(pid, size) for pid, size in private.items()}
-        grown = 0
-        for pid, size in private.items():
-            history = self._private[pid]
-            if not history or size > history[-1] + 2**20:  # a new high: a worker that has levelled off sets none
-                history.append(size)
-                if len(history) == _GROWTH_SAMPLES and size - history[1] > _GROWTH_BYTES / 2:
-                    grown += size - self._first[pid]
+        workers, began = self._workers, time.thread_time()
+        total = grown = 0
+        due = time.monotonic() >= self._next_measure or not all(worker.share for worker in workers)
+        if due:
+            self._own.measure()
+        for worker in workers:
+            try:
+                if due:
+                    worker.measure()
+                change = worker.change()
+            except psutil.Error:  # it has ended
+                self._workers, self._next_measure = [other for other in self._workers if other is not worker], 0.0
+            else:
+                total, grown = total + max(worker.share + change, 0), grown + worker.growth(worker.private + change)
+        self._workers_bytes = total
+        if due:
+            self._next_measure = time.monotonic() + (time.thread_time() - began) / _DUTY
         if grown > _GROWTH_BYTES:
             message = f"the loader workers' memory keeps growing: by {in_bytes(grown)} so far"
-            fix = (
-                "look for a cache or a leak in __getitem__; keep long lists in NumPy arrays, which workers do not copy"
-            )
-            pressing = grown > free_memory() / 4
-            self.growth = Finding("memory-growth", "warning" if pressing else "note", "loader workers", message, fix)
+            fix = "look for a cache or a leak in __getitem__; keep long lists in NumPy arrays, which workers share"
+            severity: Severity = "warning" if grown > free_memory() / 4 else "note"
+            self.growth = Finding("memory-growth", severity, "loader workers", message, fix)

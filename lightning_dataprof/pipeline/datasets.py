@@ -47,7 +47,7 @@ def shuffled(length: int, positions: Indices, seed: int = 0) -> np.ndarray:
     """Some positions of a random permutation of `range(length)`, without holding it: a Feistel network."""
     bits = np.uint64(max(2, ((length - 1).bit_length() + 1) // 2))
     mask = (np.uint64(1) << bits) - np.uint64(1)
-    keys = np.random.default_rng(seed).integers(2**63, size=6, dtype=np.uint64)
+    keys = np.random.SeedSequence(seed).generate_state(6, np.uint64)
     result = as_indices(positions).astype(np.uint64)
     pending = np.arange(len(result))
     while len(pending):  # values past the end are enciphered again

@@ -45,9 +45,10 @@ def error_text(error: BaseException) -> str:
     return lines[-1] if lines[0].startswith("Caught ") else f"{type(error).__name__}: {' '.join(lines[:2])}"[:300]
 
 
-def user_line(error: BaseException, also: Callable[[FrameType], bool] = lambda _: False) -> str:
-    """The last line of the user's own code that the exception passed through."""
-    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+def user_line(error: BaseException | None = None, also: Callable[[FrameType], bool] = lambda _: False) -> str:
+    """The last line of the user's own code that the exception passed through, or that is running now."""
+    stack = traceback.walk_stack(None) if error is None else reversed(list(traceback.walk_tb(error.__traceback__)))
+    for frame, number in stack:
         code, ours = frame.f_code, frame.f_globals.get("__name__", "").startswith("lightning_dataprof.")
         if (is_user_code(code) and not ours) or also(frame):
             source = linecache.getline(code.co_filename, number).strip()[:110]

@@ -34,6 +34,7 @@ class Feed:
     number: int = 0  # among the loaders of its split
     most_batches: float = math.inf  # how many of an epoch the run will ask for
     reshuffled: bool = False  # the Trainer will put a shuffling sampler in
+    unfinished: bool = False  # a hook may yet change the dataset
     assumed: bool = False  # we were given a dataset and made the loader up
 
     def __post_init__(self) -> None:

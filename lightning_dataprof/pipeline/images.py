@@ -31,7 +31,7 @@ EXTENSIONS = (
 
 
 def open_image(path: str) -> Image.Image:
-    """Any image as upright 8-bit RGB. Alpha is dropped, as torchvision drops it; 16 bits are rescaled, never clipped."""
+    """Any image as upright 8-bit RGB. Alpha is dropped, as torchvision does; 16 bits are rescaled, never clipped."""
     with Image.open(path) as image:
         image.load()
         upright = ImageOps.exif_transpose(image) if is_rotated(image) else image

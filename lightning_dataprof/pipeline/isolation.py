@@ -17,7 +17,7 @@ import sys
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -26,6 +26,7 @@ import torch
 
 from .objects import preserved
 
+FORK_IS_SAFE = sys.platform == "linux"  # macOS has fork, but its system libraries do not survive one
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _progress: memoryview | None = None  # set in a child only
@@ -46,8 +47,8 @@ class _Raised:
 
 
 def can_fork() -> bool:
-    # macOS has fork, but its system libraries do not survive one.
-    return sys.platform == "linux" and not multiprocessing.current_process().daemon
+
+    return FORK_IS_SAFE and not multiprocessing.current_process().daemon
 
 
 def in_child() -> bool:
@@ -80,7 +81,7 @@ def isolated_map(
     fork: bool = True,
     deadline: float = math.inf,
     patience: float = 60.0,
-) -> Iterator[tuple[Item, Result | Lost]]:
+) -> Generator[tuple[Item, Result | Lost]]:
     """Yield each item with its result, in order, until `deadline` (on `time.monotonic`).
 
     A child that dies, or is silent for `patience` seconds, loses that one item. Without fork the work is done here,
@@ -116,7 +117,7 @@ def isolated_map(
 
 
 def isolated(work: Callable[[], Result], **options: Any) -> Result | Lost:
-    with contextlib.closing(isolated_map(lambda _: work(), [None], **options)) as results:  # type: ignore[type-var]
+    with contextlib.closing(isolated_map(lambda _: work(), [None], **options)) as results:
         return next(results, (None, Lost("", 0.0, None)))[1]
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
+import zlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +21,7 @@ from .objects import reseed
 from .trace import Step, Tracer, contents
 from .values import Value, describe, digest
 
+_FILE_START = 2**18  # bytes that stand for a file's content
 _MOST_KINDS = 64  # of samples whose collation is tried
 
 
@@ -103,7 +106,10 @@ class Reader:
         sample.clipped, sample.swallowed = tracer.clipped, tracer.swallowed
         first = next(iter(fields(tracer.entry).values()))
         sample.entry = first.mode if isinstance(first, Image.Image) else ""
-        if not sample.file:
+        if sample.file:
+            with contextlib.suppress(OSError), open(sample.file, "rb") as file:
+                sample.content = hash((zlib.crc32(file.read(_FILE_START)), os.fstat(file.fileno()).st_size))
+        else:
             source = describe(first) if first is not None else max(sample.fields.values(), key=lambda v: v.nbytes)
             sample.content = source.digest if source.hi > source.lo else 0
         kind = (signature(leaves), sample.file_mode, sample.entry)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from tqdm.auto import tqdm
 
-from .batches import Path
+from .batches import Path, field_name
 from .datasets import file_list, path_in, shuffled, take
 from .failure import Failure, error_text, user_line
 from .feeds import Feed
@@ -82,6 +82,13 @@ class Scan:
     def place(self, sample: Sample | None = None, step: Step | None = None) -> str:
         return ", ".join(str(part) for part in (f"{self.feed.name} data", sample, step) if part is not None)
 
+    def name(self, path: Path) -> str:
+        """A field as the step would reach it, with its likely role."""
+        fields = self.typical[0].fields if self.typical else {}
+        second = len(fields) == 2 and path == (1,) and self.main == (0,)
+        role = "the input " if path == self.main and len(fields) > 1 else "the target " if second else ""
+        return role + field_name(path)
+
     def sample(self, index: int) -> Sample:
         """The record of a sample, or one with just its file if it was not read."""
         return next((sample for sample in self.samples if sample.index == index), None) or named(self.feed, index)
@@ -129,7 +136,7 @@ def scan_indices(feed: Feed, plan: Sequence[int], detailed: set[int], workers: i
             scan = _read(feed, plan, detailed, 1, max(deadline, time.monotonic() + 0.3), fork=False)
         elif not feed.workers:
             failed[0].failure = again.failure  # with its real traceback
-    scan.sure = feed.plain and (can_fork() or not (feed.workers and feed.loader.worker_init_fn))
+    scan.sure = feed.plain and not feed.unfinished and (can_fork() or not (feed.workers and feed.loader.worker_init_fn))
     _confirm_collation(scan, max(deadline, time.monotonic() + 0.5))
     return scan
 
@@ -152,7 +159,7 @@ def _read(feed: Feed, plan: Sequence[int], detailed: set[int], workers: int, dea
     bar = tqdm(
         desc=f"Checking {feed.name}", total=len(plan), delay=1, leave=False, disable=None if everything else True
     )
-    with contextlib.closing(results), bar:  # type: ignore[type-var]
+    with contextlib.closing(results), bar:
         for index, result in results:
             sample = named(feed, index) if isinstance(result, Lost) or (result.notable and not result.file) else None
             if isinstance(result, Lost):

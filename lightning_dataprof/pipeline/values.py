@@ -165,7 +165,9 @@ def _summarize(value: Value, array: np.ndarray, detail: bool) -> None:
     if not (math.isfinite(lo) and math.isfinite(hi)):
         finite = np.isfinite(flat)
         position = [int(i) for i in np.unravel_index(finite.argmin(), array.shape)] if flat.size == array.size else []
-        value.nonfinite = ("NaN" if math.isnan(lo) else "inf") + (f" at index {position}" if position else "")
+        value.nonfinite = ("NaN" if math.isnan(lo) else "-inf" if math.isinf(lo) else "inf") + (
+            f" at index {position}" if position else ""
+        )
         if not (flat := flat[finite]).size:
             return
         lo, hi = float(flat.min()), float(flat.max())

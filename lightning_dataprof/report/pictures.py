@@ -49,9 +49,7 @@ def steps_picture(scan: Scan) -> Image.Image | None:
     """A row for each of a few samples, and a column for each step. A sample that failed ends where it did."""
     chains = [sample.steps for sample in scan.traced]
     chains += [
-        [*s.failure.step.lineage()][::-1] + [s.failure.step]
-        for s in scan.samples[:_ROWS]
-        if s.failure and s.failure.step
+        [s.failure.step, *s.failure.step.lineage()][::-1] for s in scan.samples[:_ROWS] if s.failure and s.failure.step
     ]
     chains = [chain for chain in chains if chain and [step.name for step in chain] == [step.name for step in chains[0]]]
     staged: list[list[tuple[str, Value]]] = [

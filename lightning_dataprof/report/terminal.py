@@ -72,7 +72,7 @@ def lines(report: Report, every_sample: bool = False) -> Iterator[Text]:
                 (
                     split, _size(m.disk_bytes), _size(m.sample_bytes),
                     _size(m.batch_bytes) + (f" ({m.batch_size})" if m.batch_size else ""),
-                    _size(m.in_flight_bytes) + (f" ({m.workers} workers x {m.prefetch_factor} + 1)" if m.workers else ""),
+                    _size(m.in_flight_bytes) + (f" ({m.workers} workers x {m.prefetch_factor})" if m.workers else ""),
                     _size(m.epoch_bytes),
                 )
                 for split, m in weighed.items()

@@ -70,12 +70,31 @@ def optimization(trainer: Any) -> list[Target]:
     return [(loop.automatic_optimization, "run"), (loop.manual_optimization, "run")]
 
 
-def loader_sources(trainer: Any) -> dict[str, Any]:
-    """The objects whose `dataloader()` Lightning calls in this run: after the restore, before any worker starts."""
+def _loops(trainer: Any) -> dict[str, Any]:
     fit = {"train": trainer.fit_loop, "val": trainer.fit_loop.epoch_loop.val_loop}
     others = {"validate": {"val": trainer.validate_loop}, "test": {"test": trainer.test_loop}}
-    loops = {"fit": fit, "predict": {"predict": trainer.predict_loop}, **others}[trainer.state.fn.value]
-    return {split: loop._data_source for split, loop in loops.items()}
+    return {"fit": fit, "predict": {"predict": trainer.predict_loop}, **others}[trainer.state.fn.value]
+
+
+def loader_sources(trainer: Any) -> dict[str, Any]:
+    """The objects whose `dataloader()` Lightning calls in this run: after the restore, before any worker starts."""
+    return {split: loop._data_source for split, loop in _loops(trainer).items()}
+
+
+def epoch_start(trainer: Any, split: str) -> Target:
+    """When this returns, the user's start hooks have run and the first batch is next."""
+    loop = _loops(trainer)[split]
+    return loop.epoch_loop if split == "train" else loop, "on_run_start"
+
+
+def hook_name(split: str, moment: str) -> str:
+    return f"on_{'validation' if split == 'val' else split}_{moment}"
+
+
+def anyone_overrides(trainer: Any, *hooks: str) -> Any:
+    """The model or callback that has one of these hooks of its own, if any."""
+    owners = (owner for owner in (trainer.lightning_module, *trainer.callbacks) if not hasattr(owner, "_takes_report"))
+    return next((owner for owner in owners if any(overrides(owner, hook) for hook in hooks)), None)
 
 
 @contextlib.contextmanager

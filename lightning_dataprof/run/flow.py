@@ -60,7 +60,6 @@ class Lane:
 
     def __init__(self, feeds: list[Feed], audit: Audit, structure: Any) -> None:
         self.feeds, self.feed, self.audit, self.structure = feeds, feeds[0], audit, structure
-        self.scan = (audit.scans.get(self.feed.name) if len(feeds) == 1 else None) or Scan(self.feed)
         self.recorder: _Recorder | None = None
         self.loader = self.feed.loader  # as Lightning runs it, with its own sampler put in
         self.watching = True
@@ -68,6 +67,10 @@ class Lane:
         self._largest = [(0, 0)] * len(feeds)
         self._streams = [StreamWatch(f) if f.stream and f.plain and f.workers > 1 else None for f in feeds]
         self._inspects = bool(audit.options.expect) or any(self._streams)
+
+    @property
+    def scan(self) -> Scan:
+        return (self.audit.scans.get(self.feed.name) if len(self.feeds) == 1 else None) or Scan(self.feed)
 
     def measure(self, batch: Any, fetched: Fetched) -> None:
         fetched.leaves = leaves = fields(batch)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ..audit import Audit
+from ..audit import Audit, Setting
 from ..checks.spec import batch_contract
 from ..checks.trials import Trial, odd_trials, run_trials, typical_trial
 from ..pipeline.batches import fields
@@ -53,7 +53,7 @@ def examine(audit: Audit, feeds: list[Feed], datamodule: Any, model: Any, kept: 
     steps = find_normalizers([feed.uses for feed in feeds], datamodule, model)
     training = [feed for feed in feeds if feed.split == "train"]
     if steps and training:
-        fitting = Fitting(training, stepper.stats_request(model, training[0]))
+        fitting = Fitting(training, stepper.past_loader(model, training[0]))
         saved = fitting.run(steps, kept)
         audit.add(fitting.findings)
     else:
@@ -61,7 +61,7 @@ def examine(audit: Audit, feeds: list[Feed], datamodule: Any, model: Any, kept: 
         fill([step for step in steps if step.stats is None], saved)
     audit.report.stats = {name: Stats.from_dict(stats) for name, stats in saved.items()}
     if training or all(step.stats for step in steps):
-        audit.examine(feeds, datamodule, with_model=model is not None)
+        audit.examine(feeds, Setting(datamodule, model is not None, stepper.has_hooks(model)))
     else:
         audit.examine_unnormalized(feeds, datamodule)
         return saved

@@ -271,7 +271,9 @@ class ProfiledRun(Run):
             speed.samples_per_sec = sum(totals.samples for totals in by_rank) / max(totals.wall for totals in by_rank)
             speed.slowest_rank = slowest
             speed.verdict += f" Rank {slowest} is the slowest to get its data."
-        if speed.settings and flow.meter.total.stalled > 0.05 * sum(other.meter.total.wall for other in self.flows.values()):
+        if speed.settings and flow.meter.total.stalled > 0.05 * sum(
+            other.meter.total.wall for other in self.flows.values()
+        ):
             fix = "set " + ", ".join(f"{name}={value}" for name, value in speed.settings.items())
             self.audit.add([Finding("data-stall", "note", f"{split} loader", speed.verdict, fix, subject=split)])
 

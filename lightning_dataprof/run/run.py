@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed
 
-from ..audit import Audit, Options
+from ..audit import Audit, Options, Setting
 from ..findings import DataProfError
 from ..pipeline.feeds import Feed
 from ..pipeline.machine import ALONE, Ranks
@@ -19,6 +20,7 @@ from ..stats.normalize import find_normalizers
 from . import _lightning
 from .loaders import Early, built_training_data, explain_hook_failure, feeds_of, is_used
 from .statistics import RunStatistics, give_stats, stats_of
+from .stepper import LightningStepper
 
 
 def report_holders(trainer: Any) -> list[Any]:
@@ -46,6 +48,7 @@ class Run:
         self._originals: dict[str, Callable[[], Any]] = {
             split: source.dataloader for split, source in self.sources.items()
         }
+        self._doubted: list[Feed] = []
         self._first_step: int | None = None
         for holder in report_holders(trainer):
             holder.report = self.audit.report
@@ -130,15 +133,42 @@ class Run:
     def prepare(self, feeds: list[Feed]) -> None:
         feeds = sorted(feeds, key=lambda feed: feed.split != "train")
         self.statistics.settle(feeds)
-        holder = self.trainer.datamodule or self.statistics.model
-        train = None
-        with self.audit.protect("finding the training data"):
-            train = None if "train" in self.sources else built_training_data(holder)
-        self.audit.overfitting = bool(self.trainer.overfit_batches)
-        self.audit.examine(feeds, holder, self.with_model, train)
-        if not self.with_model:
-            self.audit.unchecked("the batches against the model: add the DataProfiler callback")
         self.audit.settle()
+        self._examine(feeds)
+        main = next(iter(self.sources))
+        fails_sanity = (
+            self.trainer.num_sanity_val_steps and "train" in self.sources and not self._has_start_hooks("val")
+        )
+        certain = fails_sanity and any(finding.place.startswith("val") for finding in self.audit.report.errors)
+        if not certain and any(map(self._has_start_hooks, self.sources)) and self.audit.withdraw():
+            # Such a hook may be what completes the dataset, so look again once it has run.
+            self._doubted = feeds
+            self.hook(_lightning.epoch_start(self.trainer, main), self._after_start_hooks)
+        self.audit.settle()
+
+    def _has_start_hooks(self, split: str) -> bool:
+        hooks = (_lightning.hook_name(split, moment) for moment in ("start", "epoch_start"))
+        return _lightning.anyone_overrides(self.trainer, *hooks) is not None
+
+    def _after_start_hooks(self, start: Callable[..., None], *args: Any) -> None:
+        start(*args)
+        feeds, self._doubted = [replace(feed) for feed in self._doubted], []
+        for feed in feeds:  # with no sanity check, validation's own hooks are still to come
+            waits = feed.split == "val" and "train" in self.sources and not self.trainer.num_sanity_val_steps
+            feed.unfinished = waits and self._has_start_hooks("val")
+        if feeds:
+            self._examine(feeds)
+            self.audit.settle()
+
+    def _examine(self, feeds: list[Feed]) -> None:
+        model, datamodule, audit = self.statistics.model, self.trainer.datamodule, self.audit
+        setting = Setting(datamodule or model, self.with_model, overfitting=bool(self.trainer.overfit_batches))
+        with audit.protect("looking at the DataModule"):
+            setting.train = None if "train" in self.sources else built_training_data(setting.holder)
+            setting.has_hooks = LightningStepper(datamodule).has_hooks(model)
+        audit.examine(feeds, setting)
+        if not self.with_model:
+            audit.unchecked("the batches against the model: add the DataProfiler callback")
 
     def watched(self, split: str, loaders: Any, feeds: list[Feed]) -> Any:
         return loaders

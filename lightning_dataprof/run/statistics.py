@@ -57,8 +57,8 @@ class RunStatistics:
         steps, kept = self._steps(feeds), stats_of(self.model)
         training = [feed for feed in feeds if feed.split == "train"]
         if steps and training:
-            request = LightningStepper(self.trainer.datamodule, self.trainer).stats_request(self.model, training[0])
-            fitting = Fitting(training, request, self.audit.ranks)
+            past_loader = LightningStepper(self.trainer.datamodule, self.trainer).past_loader(self.model, training[0])
+            fitting = Fitting(training, past_loader, self.audit.ranks)
             self.saved, self.on_loan = fitting.run(steps, kept), kept
             self.audit.add(fitting.findings)
             give_stats(self.trainer, self.saved)

@@ -15,13 +15,9 @@ from ..pipeline.feeds import Feed
 from ..pipeline.isolation import in_child
 from ..pipeline.objects import replaced
 from ..stats.normalize import find_normalizers
-from ..stats.reading import Request
 from . import _lightning
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
-BATCH_START_HOOKS = {
-    split: f"on_{'validation' if split == 'val' else split}_batch_start" for split in _lightning.STEP_HOOKS
-}
 
 
 def _silence(*_: Any, **__: Any) -> None:
@@ -49,6 +45,9 @@ class LightningStepper:
     def hook_owner(self, model: Any, hook: str) -> Any:
         return next((owner for owner in (self.datamodule, model) if _lightning.overrides(owner, hook)), None)
 
+    def has_hooks(self, model: Any) -> bool:
+        return any(self.hook_owner(model, hook) is not None for hook in TRANSFER_HOOKS)
+
     def prepare(self, model: Any, feed: Feed, split: str, batch: Any) -> Any:
         if self.trainer is not None:
             batch = self.trainer.precision_plugin.convert_input(batch)
@@ -61,17 +60,17 @@ class LightningStepper:
     def step(self, model: Any, feed: Feed, split: str, batch: Any) -> Any:
         if not hasattr(model, "training_step"):  # a plain nn.Module
             return model(next(leaf for leaf in fields(batch).values() if isinstance(leaf, torch.Tensor)))
-        if _lightning.overrides(model, BATCH_START_HOOKS[split]):
-            _call(getattr(model, BATCH_START_HOOKS[split]), batch, feed)
+        if _lightning.overrides(model, hook := _lightning.hook_name(split, "batch_start")):
+            _call(getattr(model, hook), batch, feed)
         with self.trainer.precision_plugin.forward_context() if self.trainer else contextlib.nullcontext():
             return _call(getattr(model, _lightning.STEP_HOOKS[split]), batch, feed)
 
-    def stats_request(self, model: Any, feed: Feed) -> Request:
+    def past_loader(self, model: Any, feed: Feed) -> dict[str, Any]:
         """How to reach an AutoNormalize that stands past the loader: in a transfer hook, or in the model."""
         owners = [self.hook_owner(model, hook) for hook in TRANSFER_HOOKS]
         in_model = any(not step.pinned for step in find_normalizers(model))
         if not (in_model or find_normalizers(owners)):
-            return Request()
+            return {}
         copy = disposable_copy(model) if in_model else model if model in owners else None
 
         def downstream(batch: Any) -> None:
@@ -80,7 +79,7 @@ class LightningStepper:
                 if in_model:
                     self.step(copy, feed, "train", batch)
 
-        return Request(downstream=downstream, holders=(*owners, *([model, copy] if in_model else [])))
+        return {"downstream": downstream, "holders": (*owners, *([model, copy] if in_model else []))}
 
 
 @contextlib.contextmanager

@@ -16,8 +16,9 @@ from lightning.pytorch.utilities import move_data_to_device
 from ..audit import SCAN_SHARE, Audit
 from ..checks.model import NOT_ABOUT_DATA, Context, StepCheck
 from ..checks.operations import Limit
+from ..checks.splits import unseen_labels
 from ..checks.trials import Trial, odd_trials, run_trials, typical_trial
-from ..checks.values import scale_differs
+from ..checks.values import alike, scale_differs
 from ..findings import DataProfError, Finding
 from ..pipeline.batches import Path, field_name
 from ..pipeline.failure import error_text, user_line
@@ -26,7 +27,7 @@ from ..pipeline.scan import PATIENCE, Scan
 from ..pipeline.values import Value, describe, pooled
 from . import _lightning
 from .flow import Fetched, Lane
-from .stepper import BATCH_START_HOOKS, TRANSFER_HOOKS, LightningStepper
+from .stepper import LightningStepper
 
 _MOST_GUARDED_STEPS = 100
 _VALUES_DUTY = 0.001  # of the run's time that looking at whole batches may take
@@ -65,7 +66,7 @@ class ModelWatch:
         usual = typical_trial(lane.scan, size=8)
         for scan in (lane.scan, *later):
             if scan.feed.name not in self._tried and not self._altered_by_callbacks(scan):
-                if scan is lane.scan and usual and (self._has_hooks() or is_compiled(self.model)):
+                if scan is lane.scan and usual and (self.stepper.has_hooks(self.model) or is_compiled(self.model)):
                     trials.append(replace(usual, control=usual))  # for what the live step cannot show
                 elif scan is not lane.scan and usual and (trial := typical_trial(scan, size=8)):
                     control = replace(usual, split=scan.feed.split)
@@ -78,16 +79,15 @@ class ModelWatch:
         share = 1 if lane.feed.split != "val" or self.trainer.state.fn != "fit" else 0.4
         for trial, outcome in run_trials(self.model, self.stepper, trials, began + share * self._seconds):
             self.audit.add(outcome.findings)
+            if any(map(self.audit.stops, outcome.findings)):
+                break  # other batches would most likely fail for the same reason
             if outcome.unproven:
                 what = trial.what if "last" in trial.what else f"unusual {trial.scan.feed.name} batches"
                 self.audit.unchecked(f"{what}, ahead of the run: {outcome.unproven}")
         self._seconds = max(0.1, self._seconds - (time.monotonic() - began))
 
-    def _has_hooks(self) -> bool:
-        return any(self.stepper.hook_owner(self.model, hook) for hook in TRANSFER_HOOKS)
-
     def _altered_by_callbacks(self, scan: Scan) -> bool:
-        hook = BATCH_START_HOOKS[scan.feed.split]
+        hook = _lightning.hook_name(scan.feed.split, "batch_start")
         if other := next(
             (callback for callback in self.trainer.callbacks if _lightning.overrides(callback, hook)), None
         ):
@@ -132,7 +132,7 @@ class ModelWatch:
                     if peak > _SCALE_JUMP * known > 0 and peak > 16:
                         row = int(values.flatten(1).abs().amax(1).argmax())
                         sample = scan.sample(fetched.indices[row]) if len(fetched.indices) == len(values) else None
-                        message = f"{field_name(path)} is on another scale here: {lo:.3g}..{hi:.3g}, against {known:.3g} at most before"
+                        message = f"{field_name(path)} jumps in scale, from at most {known:.3g} to {lo:.3g}..{hi:.3g}"
                         fix = "give every sample the same conversion and normalization"
                         self.audit.add([Finding("scale-outlier", "warning", scan.place(sample), message, fix)])
                     watch.peak = max(known, peak)
@@ -169,14 +169,15 @@ class ModelWatch:
                 "the steps of the compiled model, which watching would recompile; a copy was tried instead"
             )
             return None
-        feed, hook = lane.feed, BATCH_START_HOOKS[lane.feed.split]
-        altered = self._has_hooks() or any(_lightning.overrides(o, hook) for o in (self.model, *self.trainer.callbacks))
+        feed, hook = lane.feed, _lightning.hook_name(lane.feed.split, "batch_start")
+        altered = self.stepper.has_hooks(self.model) or _lightning.anyone_overrides(self.trainer, hook) is not None
         direct = lane.scan.sure and feed.batched and not (feed.own_collate or altered or self._passed_trial(feed.name))
         train = self.audit.scans.get("train")
         passed = self._fields or (list(train.typical[0].fields) if train and train.typical else None)
         context = Context(
             lane.scan, fetched.samples if fetched else 0, list(fetched.indices) if fetched else [], direct
         )
+        context.like_train = feed.split != "train" and train is not None and alike(lane.scan, train)
         context.passed_fields = None if feed.split == "train" else passed
         return StepCheck(batch, context, self.audit.stops)
 
@@ -205,6 +206,10 @@ class ModelWatch:
             watch.nan_is_handled = watch.guarded > 3
             watch.passed.add(fetched and fetched.kind)
             self.audit.add(check.findings)
+            train = self.audit.scans.get("train")
+            for path, limit in check.limits.items():
+                if train and feed.split != "train" and limit is not None and limit.noun == "label":
+                    self.audit.add(unseen_labels(check.context.scan, train, path))
             if check.own_error is not None:
                 self.audit.unchecked(f"some operations of the {feed.name} step: {error_text(check.own_error)}")
             if check.first_input is not None and feed.name not in self.first_inputs:

@@ -10,16 +10,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ..findings import DataProfError, Finding
-from ..pipeline.datasets import Indices
 from ..pipeline.failure import error_text
 from ..pipeline.feeds import Feed
-from ..pipeline.isolation import can_fork
 from ..pipeline.machine import ALONE, Ranks
-from .engine import Estimate, Pass, constant_channels, split_of
+from .engine import constant_channels, estimate, split_of
+from .job import Estimate, Job
 from .normalize import AutoNormalize, find_normalizers
-from .reading import Request
 from .result import Stats, unavailable
-from .survey import names_reached, survey
+from .survey import NeedsAugmentations, names_reached, survey
 
 Result = TypeVar("Result")
 Saved = dict[str, dict[str, Any]]  # by name: a `Stats` as plain values, and a fingerprint of the data behind it
@@ -71,7 +69,9 @@ def together(ranks: Ranks, work: Callable[[], Result]) -> list[Result]:
         )
         outcome.__cause__ = error
     failed = isinstance(outcome, DataProfError)
-    everyone: list[Any] = ranks.gather(([replace(f, cause=None) for f in outcome.findings], None) if failed else (None, outcome))
+    everyone: list[Any] = ranks.gather(
+        ([replace(f, cause=None) for f in outcome.findings], None) if failed else (None, outcome)
+    )
     if failed:
         raise outcome
     if findings := next((findings for findings, _ in everyone if findings), None):
@@ -82,61 +82,53 @@ def together(ranks: Ranks, work: Callable[[], Result]) -> list[Result]:
 class Fitting:
     """Computes what is not `kept` already, for the AutoNormalize steps that the training feeds reach."""
 
-    def __init__(self, feeds: Sequence[Feed], base: Request, ranks: Ranks = ALONE) -> None:
-        self.feeds, self.base, self.ranks = feeds, base, ranks
-        self.findings: list[Finding] = []
-        self._splits: dict[int, Indices] = {}
+    def __init__(self, feeds: Sequence[Feed], past_loader: dict[str, Any], ranks: Ranks = ALONE) -> None:
+        self.ranks, self.findings = ranks, list[Finding]()
+        jobs = [Job(feed, range(0), **past_loader) for feed in feeds]
+        self.jobs = [job for job in jobs if find_normalizers(job.uses)]
+        self.trained = find_normalizers([job.uses for job in self.jobs])
 
     def run(self, steps: Sequence[AutoNormalize], kept: Saved) -> Saved:
         pinned = pinned_in(steps)
         self.findings += pinned_against(pinned, kept)
         saved = kept | pinned
         fill(steps, saved)
-        wanted = {step.name for step in find_normalizers([feed.uses for feed in self.feeds], self.base.holders)}
-        if not wanted - pinned.keys():
-            return saved
-        if wanted <= saved.keys():  # only a warning is at stake
-            with contextlib.suppress(DataProfError):
+        if wanted := {step.name for step in self.trained} - pinned.keys():
+            # With every value at hand, only a warning is at stake.
+            with contextlib.suppress(DataProfError) if wanted <= saved.keys() else contextlib.nullcontext():
                 self._fit(steps, saved, pinned)
-        else:
-            self._fit(steps, saved, pinned)
         return saved
 
     def _fit(self, steps: Sequence[AutoNormalize], saved: Saved, pinned: Saved) -> None:
-        reached = together(self.ranks, lambda: [self._reached(feed) for feed in self.feeds])[0]
+        def look() -> list[dict[str, int]]:
+            self.jobs = [replace(job, indices=split_of(job.feed)) for job in self.jobs]
+            return [names_reached(job) for job in self.jobs]
+
+        reached = together(self.ranks, look)[0]
         for name in dict.fromkeys(name for names in reached for name in names if name not in pinned):
-            request = self._request([step for step in steps if step.name == name])
-            users = [(feed, names[name]) for feed, names in zip(self.feeds, reached) if name in names]
-            passes = [Pass(feed, self._splits[id(feed)], request, visits) for feed, visits in users]
-            marks = together(self.ranks, lambda: [number for one in passes for number in _fingerprint(one)])  # noqa: B023
-            if name in saved:
-                self.findings += _changed(name, saved[name], marks[0])
-                continue
-            if all(mark == marks[0] for mark in marks) and not any(feed.stream for feed, _ in users):
-                estimates = [replace(one, ranks=self.ranks).estimate() for one in passes]
-            else:  # each rank has data of its own
-                own = together(self.ranks, lambda: [one.estimate() for one in passes])  # noqa: B023
-                estimates = own[0] if _identical(own) else [estimate for parts in own for estimate in parts]
-            stats = Estimate.combine(estimates).stats()
-            self.findings += constant_channels(stats, f"AutoNormalize {name!r}")
-            saved[name] = stats.to_dict() | {"fingerprint": marks[0]}
+            step = next((step for step in self.trained if step.name == name), None)
+            if step is None:
+                raise unavailable("an AutoNormalize is made anew for each sample", "make it once, in __init__ or setup")
+            options: Any = {key: getattr(step, key) for key in ("name", "channel_axis", "nodata", "tolerance")}
+            jobs = [
+                replace(job, visits=names[name], **options) for job, names in zip(self.jobs, reached) if name in names
+            ]
+            saved[name] = self._settle(name, jobs, saved.get(name))
             fill(steps, saved)  # a later name in the same chain depends on this one
 
-    def _reached(self, feed: Feed) -> dict[str, int]:
-        if not find_normalizers(feed.uses, self.base.holders):
-            return {}
-        self._splits[id(feed)] = split_of(feed)
-        return names_reached(feed, self._splits[id(feed)], self.base)
-
-    def _request(self, steps: list[AutoNormalize]) -> Request:
-        if not steps:
-            message = "an AutoNormalize is made anew for each sample, so it cannot be filled"
-            raise unavailable(message, "make it once, in __init__ or setup")
-        trained = set(map(id, find_normalizers([feed.uses for feed in self.feeds], self.base.holders)))
-        step = next((step for step in steps if id(step) in trained), steps[0])
-        return replace(
-            self.base, name=step.name, channel_axis=step.channel_axis, nodata=step.nodata, tolerance=step.tolerance
-        )
+    def _settle(self, name: str, jobs: list[Job], kept: dict[str, Any] | None) -> dict[str, Any]:
+        marks = together(self.ranks, lambda: [number for job in jobs for number in _fingerprint(job)])
+        if kept is not None:
+            self.findings += _changed(name, kept, marks[0])
+            return kept
+        if all(mark == marks[0] for mark in marks) and not any(job.feed.stream for job in jobs):
+            estimates = [estimate(replace(job, ranks=self.ranks)) for job in jobs]
+        else:  # each rank has data of its own
+            own = together(self.ranks, lambda: [estimate(job) for job in jobs])
+            estimates = own[0] if _identical(own) else [one for parts in own for one in parts]
+        stats = Estimate.combine(estimates).stats()
+        self.findings += constant_channels(stats, f"AutoNormalize {name!r}")
+        return stats.to_dict() | {"fingerprint": marks[0]}
 
 
 def _identical(everyone: list[list[Estimate]]) -> bool:
@@ -145,18 +137,15 @@ def _identical(everyone: list[list[Estimate]]) -> bool:
     return all(summary == summaries[0] for summary in summaries)
 
 
-def _fingerprint(one: Pass) -> list[float]:
-    """The size of the split, and the mean and std of a few fixed samples. The same on any machine, within rounding."""
-    if one.feed.stream:
+def _fingerprint(job: Job) -> list[float]:
+    """The size of the split, and the mean and std of a few fixed samples: the same on any machine, within rounding."""
+    if job.feed.stream:
         return []
     try:
-        rows = survey(one.feed, one.indices, one.request, one.visits, True, can_fork()).rows
-    except DataProfError:
-        rows = survey(one.feed, one.indices, one.request, one.visits, False, can_fork()).rows
-    return [
-        float(len(one.indices)),
-        *([] if rows is None else [*rows.mean.mean(1).tolist(), *(rows.var.mean(1) ** 0.5).tolist()]),
-    ]
+        rows = survey(job).rows
+    except NeedsAugmentations:
+        rows = survey(replace(job, leave_out=False)).rows
+    return np.r_[len(job.indices), *([rows.mean.mean(1), rows.var.mean(1) ** 0.5] if rows else [])].tolist()
 
 
 def _changed(name: str, saved: dict[str, Any], marks: list[float]) -> Iterator[Finding]:

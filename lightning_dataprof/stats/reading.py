@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,29 +14,17 @@ from PIL import Image
 from ..findings import DataProfError, Finding
 from ..pipeline.augmentations import find_augmentations, switched_off
 from ..pipeline.batches import Path, fields, find_field
-from ..pipeline.feeds import Feed
 from ..pipeline.isolation import heartbeat
 from ..pipeline.objects import GENERATORS, reseed, walk
 from ..pipeline.values import as_array, describe
-from .axes import Axis, resolve_axis
+from .axes import resolve_axis
+from .job import Job
 from .moments import Rows
 from .normalize import AutoNormalize, pass_unfilled, sample_kind, tapped
 from .result import unavailable
 
+EVERY_NAME = "*"
 BLOCK = 2**16  # elements reduced at once: as float64, they stay in the processor's cache
-
-
-@dataclass(frozen=True)
-class Request:
-    name: str | None = None  # measure what reaches the AutoNormalize of this name, or else `field`
-    field: int | str | None = None
-    channel_axis: Axis = "auto"
-    nodata: float | None = None
-    tolerance: float = 0.01
-    seed: int = 0
-    max_samples: int = 1_000_000  # of a stream with no length
-    downstream: Callable[[Any], Any] | None = None  # what is done to a batch after collating
-    holders: tuple[Any, ...] = ()  # what `downstream` uses
 
 
 class SampleError(Exception):
@@ -60,48 +48,35 @@ class Visit:
     original: Any  # `value` may be a copy
 
     @property
-    def source(self) -> int:
-        return id(self.original)
-
-    @property
     def channels(self) -> int:
         return self.value.shape[-3] if self.value.ndim > 2 else 0
 
 
-@dataclass
 class PlainReader:
-    feed: Feed
-    request: Request
-    leave_out: bool = True
-    axis: int | None = None
-    channels: int = 0  # 0 until the first sample has settled it and the axis
-    elements: int = 1
-    visits_expected: int = 0  # 0 if it varies
-    path: Path | None = None
-    _visits: list[Visit] = field(default_factory=list)
-    _batched: bool = False
-
-    def __post_init__(self) -> None:
-        self.uses = (*self.feed.uses, *self.request.holders)
-        self.augmentations = find_augmentations(self.uses) if self.leave_out else []
-        self._generators = [node for node in walk(self.uses) if isinstance(node, GENERATORS)]
-        loader = self.feed.loader
-        self._items_are_batches = self.feed.stream and (
-            not self.feed.batched if self.feed.is_loader else type(loader).__name__.endswith("Loader")
-        )
+    def __init__(self, job: Job) -> None:
+        self.job, self.feed = job, job.feed
+        self.axis: int | None = None  # the first sample settles these four
+        self.channels, self.elements = 0, 1
+        self.path: Path | None = None
+        self.exhausted = False
+        self._augmentations = find_augmentations(job.uses) if job.leave_out else []
+        self._generators = [node for node in walk(job.uses) if isinstance(node, GENERATORS)]
+        self._visits: list[Visit] = []
+        batches = not job.feed.batched if job.feed.is_loader else type(job.feed.loader).__name__.endswith("Loader")
+        self._batched = self._items_are_batches = job.feed.stream and batches
 
     @contextlib.contextmanager
     def reading(self, seed: int) -> Iterator[None]:
         """Seeded by the chunk, so that the result does not depend on who reads it."""
-        tap = pass_unfilled if self.request.name is None else self._tap
+        tap = pass_unfilled if self.job.name is None else self._tap
         worker = contextlib.nullcontext() if self.feed.stream else self.feed.as_worker()
-        with worker, switched_off(self.augmentations), tapped(tap), np.errstate(all="ignore"):
-            reseed(self.request.seed * 1_000_003 + seed, self._generators)
+        with worker, switched_off(self._augmentations), tapped(tap), np.errstate(all="ignore"):
+            reseed(self.job.seed * 1_000_003 + seed, self._generators)
             yield
 
     def _tap(self, step: AutoNormalize, value: Any) -> bool:
-        if self.request.name in ("", step.name):  # "" listens to all of them
-            last = len(self._visits) + 1 == self.visits_expected
+        if self.job.name in (EVERY_NAME, step.name):
+            last = len(self._visits) + 1 == self.job.visits
             kept = value if last else value.copy() if isinstance(value, np.ndarray) else value.clone()
             self._visits.append(Visit(step.name, id(step), kept, self._batched, value))
             if last:
@@ -109,17 +84,27 @@ class PlainReader:
             return True
         return step.stats is None
 
+    def attempt(self, read: Callable[[Any], list[Any]], index: int, make: Callable[[], Any]) -> list[Any]:
+        heartbeat(index)
+        try:
+            return read(make)
+        except Exception as error:
+            self.exhausted = self.feed.stream and isinstance(error, StopIteration)
+            if self.exhausted:
+                return []
+            raise SampleError(index, error) from error
+
     def visits(self, make: Callable[[], Any]) -> list[Visit]:
         """Make one sample, and pass it on until the AutoNormalize has been reached."""
         self._visits, self._batched = [], self._items_are_batches
         try:
             item = make()
-            wanted = self.request.name == "" or len(self._visits) < max(self.visits_expected, 1)
-            if wanted and item is not None and (self.feed.own_collate or self.request.downstream):
+            wanted = self.job.name == EVERY_NAME or len(self._visits) < max(self.job.visits, 1)
+            if wanted and item is not None and (self.feed.own_collate or self.job.downstream):
                 self._batched = True
                 batch = self.feed.loader.collate_fn([item]) if self.feed.batched else item
-                if self.request.downstream is not None:
-                    self.request.downstream(batch)
+                if self.job.downstream is not None:
+                    self.job.downstream(batch)
         except _Reached:
             pass
         except Exception:
@@ -129,7 +114,7 @@ class PlainReader:
 
     def arrays(self, make: Callable[[], Any]) -> list[np.ndarray]:
         """The values of one item: one array, or several for several views, crops or a ready-made batch."""
-        if self.request.name is not None:
+        if self.job.name is not None:
             return [array for visit in self.visits(make) for array in self._unbatched(visit.value, visit.batched)]
         item = make()
         if item is not None and self.feed.own_collate:
@@ -145,10 +130,10 @@ class PlainReader:
                 for key in self.path:
                     leaf = leaf[key]
                 return leaf
-        leaves, wanted = fields(item), self.request.field
+        leaves, wanted = fields(item), self.job.field
         if wanted is None:
             images = (
-                path for path, leaf in leaves.items() if isinstance(leaf, Image.Image) or getattr(leaf, "ndim", 0)
+                path for path, leaf in leaves.items() if isinstance(leaf, Image.Image) or getattr(leaf, "shape", None)
             )
             self.path = next(images, next(iter(leaves)))
         else:
@@ -164,7 +149,7 @@ class PlainReader:
             raise unavailable(f"there are no numbers in {describe(leaf)}", "pass field= to pick another", "statistics")
         arrays = list(array) if batched and array.ndim else [array]
         if not self.channels:
-            self.axis = resolve_axis(self.request.channel_axis, arrays[0].shape, sample_kind(leaf))
+            self.axis = resolve_axis(self.job.channel_axis, arrays[0].shape, sample_kind(leaf))
             self.elements = arrays[0].size
             self.channels = 1 if self.axis is None else arrays[0].shape[self.axis]
         return arrays
@@ -175,13 +160,9 @@ class PlainReader:
         waiting: list[np.ndarray] = []
         owners: list[int] = []
         for index, make in items:
-            heartbeat(index)
-            try:
-                arrays = self.arrays(make)
-            except StopIteration:
+            arrays = self.attempt(self.arrays, index, make)
+            if self.exhausted:
                 break
-            except Exception as error:
-                raise SampleError(index, error) from error
             if len(arrays) > 1 and not self.feed.stream:
                 done.append(Rows.join([self.reduce(array[None], [index]) for array in arrays]).pooled())
                 continue
@@ -199,7 +180,7 @@ class PlainReader:
         return rows, 0 if rows is None else len(rows.mean)
 
     def reduce(self, block: np.ndarray, indices: Any) -> Rows:
-        axis, nodata = self.axis, self.request.nodata
+        axis, nodata = self.axis, self.job.nodata
         if axis is not None and (block.ndim <= -axis or block.shape[axis] != self.channels):
             message = f"this sample has shape {list(block.shape[1:])}, where others have {self.channels} on axis {axis}"
             fix = "give every sample the same channels, as with .convert('RGB'), or state channel_axis="

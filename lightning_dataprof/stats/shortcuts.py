@@ -56,9 +56,9 @@ def known_chain(transform: Any, reader: PlainReader) -> Chain | None:
         kind = type(step)
         if _tampered(step):
             return None
-        if kind is AutoNormalize and step.name == reader.request.name:
-            return chain if reader.visits_expected == 1 else None
-        if kind in (v2.Identity, v2.ToPureTensor) or (reader.leave_out and is_augmentation(step)):
+        if kind is AutoNormalize and step.name == reader.job.name:
+            return chain if reader.job.visits == 1 else None
+        if kind in (v2.Identity, v2.ToPureTensor) or (reader.job.leave_out and is_augmentation(step)):
             continue
         if kind in (v1.Resize, v2.Resize) and step.interpolation in _SMOOTH and step.size is not None:
             if not (stage == "PIL" or (stage == "bytes" and kind is v2.Resize and step.antialias)):
@@ -79,7 +79,7 @@ def known_chain(transform: Any, reader: PlainReader) -> Chain | None:
             stage, chain.gain, chain.offset = "normalized", chain.gain / std, (chain.offset - mean) / std
         elif not (kind is AutoNormalize and step.stats is None):
             return None
-    if reader.request.name is not None:
+    if reader.job.name is not None:
         return None
     chain.gain = 1 / 255 if stage == "PIL" else chain.gain
     return chain
@@ -96,7 +96,7 @@ class ArrayShortcut:
         """One row for all of them where that is exact, weighing as much as they do."""
         run = inner[-1] - inner[0] == len(inner) - 1 and inner[0] >= 0 and (np.diff(inner) == 1).all()
         block = self.array[inner[0] : inner[-1] + 1] if run else self.array[inner]
-        if block.dtype == np.uint8 and self.reader.request.nodata is None:
+        if block.dtype == np.uint8 and self.reader.job.nodata is None:
             rows = Rows.of_bytes(block, self.axis).mapped(self.chain.gain, self.chain.offset)
             return rows._replace(present=rows.present * len(inner))
         return self.reader.reduce(block, outer)
@@ -112,6 +112,11 @@ class FolderShortcut:
     def known_loader(self) -> bool:
         standard = self.dataset.loader is datasets.folder.default_loader and get_image_backend() == "PIL"
         return standard or self.dataset.loader in (datasets.folder.pil_loader, open_image)
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        chain = self.chain
+        return self.dataset.loader.__name__, chain.geometry, np.r_[chain.gain, chain.offset].tolist()
 
     def rows(self, inner: np.ndarray, outer: np.ndarray) -> Rows:
         return Rows.join([self._one(int(position), int(index)) for position, index in zip(inner, outer)])
@@ -164,14 +169,14 @@ def in_memory(dataset: Any) -> bool:
 
 
 def find_shortcut(dataset: Any, reader: PlainReader) -> Shortcut | None:
-    request = reader.request
+    job = reader.job
     if reader.feed.own_collate:
         return None
     if type(dataset) in (np.ndarray, torch.Tensor) or _is(dataset, TensorDataset):
         source = dataset.tensors[reader.path[0]] if isinstance(dataset, TensorDataset) and reader.path else dataset
-        array = as_array(source) if request.name is None and getattr(source, "is_cpu", True) else None
+        array = as_array(source) if job.name is None and getattr(source, "is_cpu", True) else None
         return None if array is None else ArrayShortcut(array, reader.axis, Chain(), reader)
-    if request.field not in (None, 0) or request.nodata is not None or request.channel_axis != "auto":
+    if job.field not in (None, 0) or job.nodata is not None or job.channel_axis != "auto":
         return None
     chain = known_chain(getattr(dataset, "transform", None), reader)
     if chain is not None and _is(dataset, datasets.DatasetFolder):

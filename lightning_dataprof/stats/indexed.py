@@ -1,0 +1,144 @@
+"""Reads a split in fixed chunks and merges them in a fixed order, so that no result depends on who read what."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from ..pipeline.datasets import as_indices, shuffled, take
+from ..pipeline.isolation import Lost, can_fork, isolated, isolated_map
+from .cache import CacheEntry
+from .job import Estimate, Job
+from .moments import Moments, Rows, error_bound, spread_sums
+from .reading import SampleError
+from .result import unavailable
+from .shortcuts import ArrayShortcut, FolderShortcut, Shortcut, find_shortcut, in_memory
+from .survey import caught, explain, makers, survey, surveyed
+
+READ_WHOLE = 10_000  # a split up to this size is read whole, and a larger one at least this far
+_WORTH_A_FORK = 0.1  # seconds
+_AGREEMENT = 3e-5
+_CHUNKS_PER_ROUND = 16  # that each rank reads between two exchanges
+
+
+class IndexedPass:
+    def __init__(self, job: Job) -> None:
+        self.job, self.look = job, survey(job)
+        if self.look.rows is None:
+            raise unavailable("the samples read are all None", "leave them out of the dataset", job.place)
+        self.reader, self.plain = self.look.reader, Moments.of(self.look.rows)
+        leaves = [part.dataset for part in job.feed.layout.parts(job.indices)]
+        self.sampling = job.tolerance > 0 and len(job.indices) > READ_WHOLE and not all(map(in_memory, leaves))
+        self.shortcuts: dict[int, Shortcut] = {}
+        with contextlib.suppress(Exception):  # a shortcut only ever saves time
+            found = {id(leaf): find_shortcut(leaf, self.reader) for leaf in leaves}
+            # An array is reduced many samples at a time, which would hide how they differ.
+            usable = FolderShortcut if self.sampling else (FolderShortcut, ArrayShortcut)
+            shortcuts = {key: path for key, path in found.items() if isinstance(path, usable)}
+            self.shortcuts = shortcuts if shortcuts and self._agrees(shortcuts) else {}
+        paths = [self.shortcuts.get(id(leaf)) for leaf in leaves]
+        self.folders = [path for path in paths if isinstance(path, FolderShortcut)]
+        arrays = [path.array for path in paths if isinstance(path, ArrayShortcut)]
+        self.all_folders, self.all_arrays = len(self.folders) == len(leaves), len(arrays) == len(leaves)
+        if self.all_arrays:
+            packed = job.nodata is None and all(array.dtype == np.uint8 for array in arrays)
+            self.size = max(1, (2**22 if packed else 2**18) // self.reader.elements)
+        else:
+            self.size = min(max(2**20 // self.reader.elements, 8), 256 if self.sampling else 1024)
+
+    def _agrees(self, shortcuts: dict[int, Shortcut]) -> bool:
+        plain, fast = self.plain, Moments.of(self._rows(surveyed(self.job.indices), 0, shortcuts)[0])
+        margin = _AGREEMENT * np.maximum(np.abs(plain.hi), np.abs(plain.lo)).clip(max=1 + plain.var**0.5)
+        return bool((np.abs([plain.mean - fast.mean, plain.var**0.5 - fast.var**0.5]) <= margin).all())
+
+    def estimate(self) -> Estimate:
+        # Only where every line of code involved is known can a key cover all that matters.
+        settings = [self.sampling and (self.job.tolerance, self.job.seed), *(f.settings for f in self.folders)]
+        entry = CacheEntry(self.job, settings, self._order) if self.all_folders else None
+        cached = self.job.ranks.gather(entry.load(self.reader.axis) if entry else None)
+        if cached[0] is not None and all(cached):
+            return cached[0]
+        estimate = self._read()
+        if entry is not None:
+            entry.store(estimate)
+        return estimate
+
+    def _order(self, positions: range) -> np.ndarray:
+        indices = self.job.indices
+        return take(indices, shuffled(len(indices), positions, self.job.seed) if self.sampling else positions)
+
+    def _rows(self, chosen: np.ndarray, seed: int, shortcuts: dict[int, Shortcut]) -> tuple[Any, int]:
+        reader, feed = self.reader, self.job.feed
+        if not shortcuts:
+            with reader.reading(seed):
+                return reader.rows(makers(feed, chosen))
+        found = []
+        for part in feed.layout.parts(chosen):
+            inner, outer, path = as_indices(part.inner), as_indices(part.outer), shortcuts.get(id(part.dataset))
+            with np.errstate(all="ignore") if isinstance(path, ArrayShortcut) else reader.reading(seed):
+                rows = path.rows(inner, outer) if path else reader.rows(makers(feed, outer))[0]
+            found += [rows] if rows else []
+        return (Rows.join(found) if found else None), len(chosen)
+
+    def _chunk(self, number: int) -> Any:
+        def reduce() -> tuple[Moments | None, np.ndarray | float, int]:
+            positions = range(len(self.job.indices))[number * self.size :][: self.size]
+            rows, samples = self._rows(self._order(positions), number, self.shortcuts)
+            spread = spread_sums(rows, self.plain.mean) if rows and self.sampling else 0.0
+            return rows and Moments.of(rows), spread, samples
+
+        return caught(reduce)
+
+    def _own_chunks(self, numbers: range) -> Generator[Any]:
+        job, seconds, fork = self.job, self.look.seconds, self.look.forks
+        workers = job.ranks.cores if job.workers is None else max(job.workers, 1)
+        if self.all_arrays:  # NumPy lets go of the GIL, and none of the user's code runs
+            with ThreadPoolExecutor(workers) as pool:
+                for start in range(0, len(numbers), 64):
+                    yield from pool.map(self._chunk, numbers[start : start + 64])
+            return
+        if not job.isolate and workers > 1 and can_fork() and seconds * len(job.indices) > _WORTH_A_FORK:
+            fork = self.all_folders or self._works_in_a_child()
+        options = {"uses": job.uses, "workers": workers, "fork": fork, "patience": 60 + 20 * seconds}
+        for _, result in isolated_map(self._chunk, numbers, **options):  # type: ignore[arg-type]
+            yield result
+
+    def _works_in_a_child(self) -> bool:
+        first, patience = surveyed(self.job.indices)[:1], 2 + 20 * self.look.seconds
+        result = isolated(lambda: caught(lambda: self._rows(first, 0, {})), uses=(), patience=patience)
+        return not isinstance(result, (Lost, SampleError))
+
+    def _all_chunks(self) -> Generator[Any]:
+        count, ranks = math.ceil(len(self.job.indices) / self.size), self.job.ranks
+        with contextlib.closing(self._own_chunks(range(ranks.rank, count, ranks.size))) as own:
+            if ranks.size == 1:
+                yield from own
+                return
+            for _ in range(0, count, _CHUNKS_PER_ROUND * ranks.size):
+                everyone = ranks.gather(list(itertools.islice(own, _CHUNKS_PER_ROUND)))
+                yield from filter(None, itertools.chain.from_iterable(itertools.zip_longest(*everyone)))
+
+    def _read(self) -> Estimate:
+        job, population = self.job, len(self.job.indices)
+        total: Any = None
+        sums: Any = 0.0
+        samples = 0
+        with job.progress(population) as bar, contextlib.closing(self._all_chunks()) as chunks:
+            for number, chunk in enumerate(chunks, 1):
+                if isinstance(chunk, (Lost, SampleError)):
+                    raise explain(job, chunk)
+                moments, spread, count = chunk
+                total = total.merge(moments) if total and moments else total or moments
+                sums, samples, unread = sums + spread, samples + count, 1 - number * self.size / population
+                bar.update(count)
+                if self.sampling and samples >= READ_WHOLE and unread > 0 and total.weight.min() > 0:
+                    error = error_bound(total, sums, self.plain.mean, unread)
+                    if error <= job.tolerance:
+                        return Estimate(total, samples, population, max(error, 1e-12), self.reader.axis)
+        return Estimate(total, samples, samples, 0.0, self.reader.axis)

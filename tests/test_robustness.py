@@ -1,0 +1,178 @@
+"""Hostile data, a hostile disk, and faults in the package itself."""
+
+import ctypes
+import errno
+import itertools
+import multiprocessing
+import os
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from kit import Data, Made, Model, Pairs, alarms, fit, folder, profiler, same_weights, seed_all, tensors, trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+from PIL import Image
+from torch.utils.data import DataLoader, IterableDataset
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+
+from lightning_dataprof import AutoNormalize, DataProfError, DataProfMixin, DataProfWarning, check
+
+X = tensors()
+
+
+@pytest.mark.parametrize("die", [lambda: os._exit(3), lambda: ctypes.string_at(0)], ids=["exit", "segfault"])
+def test_a_sample_that_kills_its_process(die):
+    (text,) = alarms(report := fit(Made(lambda i: die() if i == 30 else (X[i], 0))))
+    assert "error" in text and "sample 30" in text and "killed its process" in text and report.read["train"] == (47, 48)
+
+
+def test_a_sample_that_hangs(monkeypatch):
+    monkeypatch.setattr("lightning_dataprof.pipeline.scan.PATIENCE", 2)
+    monkeypatch.setattr("lightning_dataprof.checks.failures.PATIENCE", 2)
+    (text,) = alarms(check(Made(lambda i: time.sleep(1000) if i == 30 else X[i])))
+    assert "sample 30" in text and "hangs" in text and not multiprocessing.active_children()
+
+
+def test_statistics_name_a_sample_that_kills_its_process():
+    step = AutoNormalize()
+    (text,) = alarms(fit(Made(lambda i: os._exit(3) if i == 30 else (step(X[i]), 0))))
+    assert "sample 30" in text and "killed its process" in text
+
+
+def test_a_dataset_that_works_only_in_this_process_is_still_checked():
+    home, step = os.getpid(), AutoNormalize()
+    report = fit(Made(lambda i: (step(X[i]), i % 3) if os.getpid() == home else 1 / 0))
+    assert not alarms(report) and report.read["train"] == (48, 48) and report.stats["default"].exact
+
+
+def test_an_open_file_keeps_its_position(either_isolation):
+    Path("rows").write_bytes(bytes(range(48)))
+    with open("rows", "rb", buffering=0) as file:
+        seen = []
+        model = Model(step=lambda net, batch: seen.extend(batch[1].tolist()) or net(batch[0]).sum())
+        fit(Made(lambda i: (X[i], ord(file.read(1) or b"\0"))), model=model, shuffle=False)
+    assert seen[-48:] == list(range(48))
+
+
+def test_an_endless_stream():
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return itertools.cycle(zip(X, [0] * 48))
+
+    run = trainer(profiler(), max_steps=20)
+    run.fit(Model(), DataLoader(Endless(), 8))
+    assert run.global_step == 20 and "stream" in check(DataLoader(Endless(), 8)).not_checked[0]
+
+
+@pytest.mark.parametrize("depth", [None, 200], ids=["cyclic", "deep"])
+def test_a_batch_too_complex_to_look_into(depth):
+    class Node:
+        def __init__(self, x):
+            self.x = x
+
+    def tangle(samples):
+        batch = inner = {"x": torch.stack([x for x, _ in samples])}
+        for _ in range(depth or 0):
+            inner["next"] = inner = {}
+        inner["next"] = None if depth else batch
+        return batch
+
+    class Untouched(Model):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            return batch
+
+    run = trainer(callback := profiler(), barebones=True)
+    run.precision_plugin.convert_input = lambda batch: batch
+    run.fit(Untouched(step=lambda net, batch: net(batch["x"]).sum()), DataLoader(Pairs(X), 8, collate_fn=tangle))
+    assert run.global_step == 6 and any("cyclic, nested more than" in gap for gap in callback.report.not_checked)
+
+
+def test_a_huge_image_is_refused_by_name():
+    Image.new("1", (20_000, 20_000)).save(folder() / "cat" / "huge.png")
+    (text,) = alarms(fit(ImageFolder("photos", T.Compose([T.Resize((8, 8)), T.ToTensor()]))))
+    assert "huge.png" in text and "exceeds limit" in text
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_disk_that_takes_no_writes_costs_one_warning(code, monkeypatch, recwarn):
+    def refuse(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    data = Data(ImageFolder(folder(), T.Compose([T.ToTensor(), AutoNormalize()])))
+    monkeypatch.setattr("fsspec.implementations.local.LocalFileOpener._open", refuse)
+    monkeypatch.setattr(Path, "write_text", refuse)
+    (run := trainer(profiler())).fit(Model(), datamodule=data)
+    (warning,) = [str(warning.message) for warning in recwarn if warning.category is DataProfWarning]
+    assert run.global_step == 6 and os.strerror(code) in warning
+
+
+PARTS = [
+    "audit.scan_feed",
+    "audit.forecast",
+    "audit.step_rows",
+    "audit.sample_cost",
+    "checks.transforms.step_rules",
+    "checks.splits.overlap",
+    "pipeline.samples.describe",
+    "pipeline.scan.isolated_map",
+    "pipeline.trace.Tracer._classify",
+    "pipeline.guard.Guard.__init__",
+    "pipeline.guard.Guard._operation",
+    "pipeline.guard.Guard._pass_on",
+    "checks.model.StepCheck._judge",
+    "checks.model.StepCheck._settle_scale",
+    "checks.model.StepCheck.judge_result",
+    "run.run.feeds_of",
+    "run.run.is_used",
+    "run.statistics.find_normalizers",
+    "run.profiled.ModelWatch",
+    "run.profiled.summarize",
+    "run.profiled.device_memory",
+    "run.steps.run_trials",
+    "run.steps.ModelWatch.screen",
+    "run.flow.Lane.__init__",
+    "run.flow.Lane.measure",
+    "run.flow._Recorder.__init__",
+    "monitor.meter.Meter.batch",
+    "monitor.meter.Meter.point",
+    "monitor.meter.Meter.pause",
+    "monitor.meter.Meter.started_workers",
+    "monitor.host.HostMemory._sample",
+    "monitor.host.HostMemory.mib",
+    "report.tensorboard.write_scalars",
+    "report.pictures.steps_picture",
+    "report.terminal.show",
+    "report.report.Report.to_json",
+]
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_a_fault_in_any_part_costs_at_most_one_warning(part, monkeypatch, recwarn):
+    def broken(*_, **__):
+        raise RuntimeError("planted")
+
+    models = []
+    for callbacks in ([], [profiler(verbose=True)]):
+        seed_all()
+        models.append(Model())
+        data = Data(Pairs(X[:44], T.RandomHorizontalFlip()), Pairs(tensors(seed=1)), num_workers=int("workers" in part))
+        trainer(*callbacks, logger=TensorBoardLogger("."), log_every_n_steps=2).fit(models[-1], datamodule=data)
+        monkeypatch.setattr(f"lightning_dataprof.{part}", broken)
+    assert same_weights(*models) and [warning.category for warning in recwarn].count(DataProfWarning) <= 1
+
+
+def test_a_fault_of_ours_does_not_break_the_mixins_setup(monkeypatch):
+    class Mixed(DataProfMixin, Data):
+        pass
+
+    monkeypatch.setattr("lightning_dataprof.audit.scan_feed", None)
+    with pytest.warns(DataProfWarning, match="the run goes on"):
+        Mixed(Pairs(X)).setup("fit")
+
+
+def test_a_fault_in_the_statistics_stops_the_run(monkeypatch):
+    monkeypatch.setattr("lightning_dataprof.stats.fitting.estimate", None)
+    with pytest.raises(DataProfError, match="stats-unavailable"):
+        trainer(profiler()).fit(Model(), datamodule=Data(Pairs(X, AutoNormalize())))
