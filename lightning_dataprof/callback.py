@@ -75,7 +75,8 @@ class DataProfiler(Callback, OldCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
-            self._run.flows["train"].meter.pause()  # a loader with no length has been read from already
+            with self._run.audit.protect("measuring"):
+                self._run.stop_clocks()  # a loader with no length has been read from already
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if batch is None and self._run is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import pkgutil
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 import yaml
+from jsonargparse import Path as ConfigPath
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from torchvision.transforms import v2
@@ -39,22 +41,30 @@ _TRAINER_COMMANDS = {
 }
 
 
+def _section(node: yaml.Node, name: str) -> Any:
+    pairs = node.value if isinstance(node, yaml.MappingNode) else ()
+    return next((value for key, value in pairs if key.value == name), None)
+
+
 class _ConfigParser(LightningArgumentParser):
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         """YAML reads the bytes, since it knows the encodings that Windows saves in. A `fit:` section is unwrapped."""
-        from jsonargparse import Path as ConfigPath
-
         document = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
         if not isinstance(document, yaml.MappingNode):
             self.error(f"{path} holds no settings: expected keys such as model, data and trainer")
-        command = self.prog.split()[-1]
-        sections = {key.value: value for key, value in document.value if key.value in _TRAINER_COMMANDS}
+        document = _section(document, self.prog.split()[-1]) or document
         with ConfigPath(os.fspath(path)).relative_path_context():
-            return self.parse_string(yaml.serialize(sections.get(command, document)), os.fspath(path), *args, **kwargs)
+            return self.parse_string(yaml.serialize(document), os.fspath(path), *args, **kwargs)
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
+        if (
+            re.match(r'Parser key "(model|data)"', message)
+            and "init_args" not in message
+            and "class_path'" not in message
+        ):
+            message += "\nIf your script names the classes itself, pass check and tune --model_class and --data_class."
         self.exit(MISUSED, f"dataprof: error: {message}\n")
 
 

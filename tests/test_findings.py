@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import random
+import shutil
 import warnings
 
 import lightning as L
@@ -125,7 +126,9 @@ def test_check_lists_every_bad_file_by_cause():
 
 
 def test_copies_of_training_files_overlap():
-    val = ImageFolder(folder("val", n=12), TO_TENSOR)
+    val = ImageFolder(
+        shutil.copytree(folder("train"), "val", ignore=shutil.ignore_patterns("*[3-9].png", "04*")), TO_TENSOR
+    )
     only(fit(ImageFolder(folder("train"), T.Compose([T.RandomCrop(14), TO_TENSOR])), val), "12 of 12")
 
 

@@ -68,10 +68,6 @@ def test_an_endless_stream():
 
 @pytest.mark.parametrize("depth", [None, 200], ids=["cyclic", "deep"])
 def test_a_batch_too_complex_to_look_into(depth):
-    class Node:
-        def __init__(self, x):
-            self.x = x
-
     def tangle(samples):
         batch = inner = {"x": torch.stack([x for x, _ in samples])}
         for _ in range(depth or 0):

@@ -324,7 +324,7 @@ def test_nothing_is_left_behind(ending, with_callback, monkeypatch):
             if ending in (ZeroDivisionError, KeyboardInterrupt):
                 raise ending
 
-    model, module, tracer = Model(net()), data(True, num_workers=1), sys.gettrace()
+    model, module, tracer, init = Model(net()), data(True, num_workers=1), sys.gettrace(), DataLoader.__init__
     module.val_set.inputs = list(VAL) if ending is not DataProfError else [None] * 20
     run = trainer(*[profiler()] * with_callback, Ending())
     loop = run.fit_loop
@@ -333,6 +333,7 @@ def test_nothing_is_left_behind(ending, with_callback, monkeypatch):
         run.fit(model, datamodule=module)
     assert not [name for owner in owners for name, item in vars(owner).items() if "dataprof" in type(item).__module__]
     assert not torch.overrides._get_current_function_mode_stack() and sys.gettrace() is tracer
+    assert DataLoader.__init__ is init
     assert not nn.modules.module._global_forward_hooks and not nn.modules.module._global_forward_pre_hooks
     assert not multiprocessing.active_children() and not [t for t in threading.enumerate() if "dataprof" in t.name]
     assert same_weights(pickle.loads(pickle.dumps(model)), copy.deepcopy(model))

@@ -42,15 +42,11 @@ def unreadable_samples(scan: Scan) -> Iterator[Finding]:
             finding = _explain(scan, sample, sample.failure)
             groups[finding.code, finding.subject].append((sample, finding))
     for group in groups.values():
-        sample, finding = next((pair for pair in group if not _has_remote_traceback(pair[0])), group[0])
+        sample, finding = group[0]
         assert sample.failure is not None
         cause = None if isinstance(sample.failure.error, DataProfError) else sample.failure.error
         names = tuple(str(sample) for sample, _ in group)
         yield replace(finding, severity="error" if scan.sure else "warning", samples=names, cause=cause)
-
-
-def _has_remote_traceback(sample: Sample) -> bool:
-    return sample.failure is not None and sample.failure.error.__traceback__ is None
 
 
 def _explain(scan: Scan, sample: Sample, failure: Failure) -> Finding:

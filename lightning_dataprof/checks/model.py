@@ -69,21 +69,17 @@ class StepCheck:
             with contextlib.suppress(Exception):
                 self._explain(error, guard.failed[0] if guard.failed and guard.failed[1] is error else None)
             raise
-        self._settle_scale(None)
+        self.own_error = guard.own_error
 
     def judge_result(self, result: Any) -> None:
+        self._settle_scale(None)
         loss = result.get("loss") if isinstance(result, Mapping) else result
         if isinstance(loss, torch.Tensor) and loss.numel() == 1 and not math.isfinite(loss.item()):
             for path, leaf in self.leaves.items():
                 self._judge_finite(leaf, path, "the loss")
 
     def _inspect(self, operation: Operation) -> None:
-        try:
-            with torch.no_grad():
-                finding = self._judge(operation)
-        except Exception as error:  # such as a tensor that has no values to read
-            self.own_error = error
-            return
+        finding = self._judge(operation)
         if finding is not None and self.stops(finding):
             raise (_OutOfRange if finding.code == "label-range" else DataProfError)([finding])
         if finding is not None:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..findings import DataProfError
 from .batches import Path, fields
 
 CONVOLUTIONS = {f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -91,13 +92,15 @@ class Guard(TorchFunctionMode):
     def __init__(self, model: nn.Module, batch: Any, samples: int, inspect: Callable[[Operation], None]) -> None:
         super().__init__()
         self.inspect, self.samples = inspect, samples
-        self.failed: tuple[Operation, Exception] | None = None
+        self.failed: tuple[Operation | None, Exception] | None = None
+        self.own_error: Exception | None = None
         self._names = {id(module): name for name, module in model.named_modules() if name}
         self._lineages = WeakIdKeyDictionary()
         self._stack: list[nn.Module] = []
         self._thread = threading.get_ident()
         self._paused = contextlib.ExitStack()
         self._paused_at: int | None = None
+        self._fused: Operation | None = None
         for path, leaf in fields(batch).items():
             if isinstance(leaf, torch.Tensor):
                 self._lineages[leaf] = Lineage(frozenset([path]), verbatim=True)
@@ -114,15 +117,33 @@ class Guard(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_compiling():
             return func(*args, **kwargs)
-        operation = self._operation(getattr(func, "__name__", ""), args, kwargs)
-        self.inspect(operation)
+        operation = self._shown(getattr(func, "__name__", ""), args, kwargs)
         try:
             result = func(*args, **kwargs)
         except Exception as error:
             self.failed = (operation, error)
             raise
-        self._pass_on(operation, args[0] if operation.name == "__setitem__" else result)
+        self._follow(operation, result)
         return result
+
+    def _shown(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operation | None:
+        try:
+            operation = self._operation(name, args, kwargs)
+            with torch.no_grad():
+                self.inspect(operation)
+        except DataProfError:
+            raise
+        except Exception as error:  # such as a tensor that has no values to read
+            self.own_error = error
+            return None
+        return operation
+
+    def _follow(self, operation: Operation | None, result: Any) -> None:
+        try:
+            if operation is not None:
+                self._pass_on(operation, operation.arguments[0] if operation.name == "__setitem__" else result)
+        except Exception as error:
+            self.own_error = error
 
     def lineage(self, item: Any) -> Lineage:
         lineages = [self._lineages.get(t) or Lineage(learned=isinstance(t, nn.Parameter)) for t in _tensors([item])]
@@ -159,16 +180,16 @@ class Guard(TorchFunctionMode):
         self._stack.append(module)
         if self._paused_at is None:
             with torch._C.DisableTorchFunction():
-                self.inspect(self._operation("forward", args, {}))
+                operation = self._shown("forward", args, {})
             if isinstance(module, _FUSED) and not module.training:
-                self._paused_at = len(self._stack)
+                self._paused_at, self._fused = len(self._stack), operation
                 self._paused.enter_context(torch._C.DisableTorchFunction())
 
     def _leave(self, module: nn.Module, args: tuple[Any, ...], result: Any) -> None:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread or not self._stack:
             return
         if self._paused_at == len(self._stack):
-            self._pass_on(self._operation("forward", args, {}), result)
+            self._follow(self._fused, result)
             self._paused.close()
             self._paused_at = None
         self._stack.pop()

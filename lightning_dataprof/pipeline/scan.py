@@ -128,7 +128,7 @@ def scan_feed(feed: Feed, seconds: float = math.inf, ranks: Ranks = ALONE) -> Sc
 
 def scan_indices(feed: Feed, plan: Sequence[int], detailed: set[int], workers: int, deadline: float) -> Scan:
     scan = _read(feed, plan, detailed, workers, deadline, fork=True)
-    failed = [sample for sample in scan.samples if sample.failure]
+    failed = sorted((sample for sample in scan.samples if sample.failure), key=lambda sample: sample.index)
     # Some datasets cannot work in a child: they hold a connection, or tensors on a GPU.
     if failed and can_fork() and (not feed.workers or not scan.good):
         (again,) = _read(feed, [failed[0].index], set(), 1, math.inf, fork=False).samples

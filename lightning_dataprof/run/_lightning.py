@@ -81,6 +81,11 @@ def loader_sources(trainer: Any) -> dict[str, Any]:
     return {split: loop._data_source for split, loop in _loops(trainer).items()}
 
 
+def after_request(trainer: Any) -> Target:
+    """Where to raise: an exception inside the request would leave Lightning's patch of DataLoader in place."""
+    return trainer.strategy, "barrier"
+
+
 def epoch_start(trainer: Any, split: str) -> Target:
     """When this returns, the user's start hooks have run and the first batch is next."""
     loop = _loops(trainer)[split]

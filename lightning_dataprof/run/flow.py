@@ -129,7 +129,7 @@ class Flow:
     """The batches of one split. Lightning fetches through a CombinedLoader, so that is where they are timed."""
 
     def __init__(
-        self, split: str, meter: Meter, audit: Audit, starting: Callable[[Flow], None], started: Callable[[], None]
+        self, split: str, meter: Meter, audit: Audit, starting: Callable[[], None], started: Callable[[], None]
     ):
         self.split, self.meter, self.audit = split, meter, audit
         self.pending: deque[Fetched] = deque(maxlen=1024)  # fetched, and not through its step yet
@@ -158,28 +158,26 @@ class Flow:
     @contextlib.contextmanager
     def _recording(self, combined: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for lane, loader in zip(self.lanes, combined.flattened):
-                lane.loader, feed = loader, lane.feed
-                if (
-                    len(lane.feeds) == 1
-                    and feed.plain
-                    and feed.batched
-                    and not feed.stream
-                    and getattr(loader, "in_order", True)
-                ):
-                    lane.recorder = _Recorder(loader.batch_sampler) if lane.recorder is None else lane.recorder
-                    stack.enter_context(replaced(loader, "batch_sampler", lane.recorder))
+            with self.audit.protect("noting which samples make each batch"):
+                for lane, loader in zip(self.lanes, combined.flattened):
+                    lane.loader, feed = loader, lane.feed
+                    indexed = len(lane.feeds) == 1 and feed.plain and feed.batched and not feed.stream
+                    if indexed and getattr(loader, "in_order", True):
+                        lane.recorder = _Recorder(loader.batch_sampler) if lane.recorder is None else lane.recorder
+                        stack.enter_context(replaced(loader, "batch_sampler", lane.recorder))
             yield
 
     def start(self, combined: Any, start: Callable[[], Any]) -> None:
-        self._starting(self)
         self.pending.clear()
         self._fresh, self._number = set(range(len(self.lanes))), 0
+        with self.audit.protect("measuring"):
+            self._starting()
         began = time.perf_counter()
         with self._recording(combined):
             start()
-        if any(feed.workers for lane in self.lanes for feed in lane.feeds):
-            self.meter.started_workers(time.perf_counter() - began)
+        with self.audit.protect("measuring"):
+            if any(feed.workers for lane in self.lanes for feed in lane.feeds):
+                self.meter.started_workers(time.perf_counter() - began)
 
     def fetch(self, combined: Any, fetch: Callable[[Any], Any]) -> Any:
         meter, began = self.meter, time.perf_counter()

@@ -8,13 +8,14 @@ import sys
 import threading
 import time
 import uuid
+from datetime import timedelta
 
 import torch.distributed
 
 from ..findings import DataProfError, Finding
 from ..pipeline.machine import Ranks
 
-_POLL_SECONDS, _GRACE_SECONDS = 0.25, 3.0
+_POLL_SECONDS, _GRACE_SECONDS, _UNUSED_TAG = 0.25, 2.0, 0xDA7A
 
 
 class Peers:
@@ -27,15 +28,23 @@ class Peers:
         self._thread.start()
 
     def announce(self, error: DataProfError) -> None:
-        """Return once the others have read it, because this process may be the one that hosts the store."""
+        """Return once all ranks have stopped, or else after cutting the connections that they are waiting on."""
+        self._closed.set()
         told = [
             [f.code, f.severity, f"rank {self.ranks.rank}, {f.place}", f.message, f.fix, f.note] for f in error.findings
         ]
         with contextlib.suppress(RuntimeError):
             self._store.compare_set(self._key, "", json.dumps(told))
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while self._store.add(f"{self._key}/read", 0) < self.ranks.size and time.monotonic() < deadline:
+            stopped, deadline = self._store.add(f"{self._key}/stopped", 1), time.monotonic() + _GRACE_SECONDS
+            while stopped < self.ranks.size and time.monotonic() < deadline:
                 time.sleep(0.05)
+                stopped = self._store.add(f"{self._key}/stopped", 0)
+            if stopped < self.ranks.size and torch.distributed.get_backend() == "gloo":
+                # Gloo has no abort, but closes every connection when a receive times out.
+                nothing = torch.distributed.irecv(
+                    torch.zeros(1), (self.ranks.rank + 1) % self.ranks.size, tag=_UNUSED_TAG
+                )
+                nothing.wait(timedelta(milliseconds=1))  # type: ignore[union-attr]
 
     def _listen(self) -> None:
         with contextlib.suppress(RuntimeError):  # the store's host has gone
@@ -43,8 +52,7 @@ class Peers:
                 if self._closed.wait(_POLL_SECONDS):
                     return
             self.findings = [Finding(*told) for told in json.loads(self._store.get(self._key))]
-            self._store.add(f"{self._key}/read", 1)
-            if not self._closed.wait(_GRACE_SECONDS):  # stuck in a collective that the other rank will never join
+            if not self._closed.wait(2 * _GRACE_SECONDS):  # stuck in a collective that the other rank will never join
                 print(DataProfError(self.findings), file=sys.stderr, flush=True)
                 torch.distributed.distributed_c10d._abort_process_group()
 

@@ -52,7 +52,7 @@ class ProfiledRun(Run):
 
     def _new_flow(self, split: str) -> Flow:
         meter = Meter(DeviceClock() if self.device.type == "cuda" else None)
-        return Flow(split, meter, self.audit, self._on_loader_start, self._on_first_batch)
+        return Flow(split, meter, self.audit, self.stop_clocks, self._on_first_batch)
 
     def attach(self) -> None:
         super().attach()
@@ -92,9 +92,9 @@ class ProfiledRun(Run):
                 return combined
         return loaders
 
-    def _on_loader_start(self, flow: Flow) -> None:
-        for other in self.flows.values():
-            other.meter.pause()
+    def stop_clocks(self) -> None:
+        for flow in self.flows.values():
+            flow.meter.pause()
 
     def _on_first_batch(self) -> None:
         with self._off_the_clock("measuring host memory"):
@@ -103,8 +103,8 @@ class ProfiledRun(Run):
     @contextlib.contextmanager
     def _off_the_clock(self, what: str) -> Any:
         running = [flow.meter for flow in self.flows.values() if flow.meter.since is not None]
-        for meter in running:
-            meter.pause()
+        with self.audit.protect("measuring"):
+            self.stop_clocks()
         with self.audit.protect(what):
             yield
         for meter in running:

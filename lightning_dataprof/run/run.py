@@ -33,6 +33,10 @@ def _adopt(trainer: Any, report: Report, saved: Saved) -> None:
         holder.report = report
 
 
+def _raise(error: BaseException, *_: Any) -> None:
+    raise error
+
+
 class Run:
     with_model = False
 
@@ -94,13 +98,16 @@ class Run:
             with self.audit.protect(f"looking at the {split} loader"):
                 feeds = feeds_of(split, loaders, self.trainer)
             if self.prepared:
-                self.statistics.refill(feeds)
+                with self.audit.protect("finding AutoNormalize"):
+                    self.statistics.refill(feeds)
             else:
                 self.prepared, self._first_step = True, self.trainer.global_step
                 self.prepare(feeds + self._request_early(split))
-        except DataProfError as error:
-            self.audit.record(error)
-            raise
+        except (DataProfError, KeyboardInterrupt) as error:
+            if isinstance(error, DataProfError):
+                self.audit.record(error)
+            self.hook(_lightning.after_request(self.trainer), functools.partial(_raise, error))
+            return None
         return self.watched(split, loaders, feeds)
 
     def _explained(self, split: str, request: Callable[[], Any]) -> Any:
@@ -114,9 +121,9 @@ class Run:
     def _request_early(self, first: str) -> list[Feed]:
         feeds = []
         for split, source in self.sources.items():
-            if split == first or not is_used(self.trainer, split, source):
-                continue
             try:
+                if split == first or not is_used(self.trainer, split, source):
+                    continue
                 request = functools.partial(self._explained, split, self._originals[split])
                 self._early[split] = Early.request(self.trainer, split, request)
                 feeds += feeds_of(split, self._early[split].loaders, self.trainer)
@@ -132,7 +139,8 @@ class Run:
 
     def prepare(self, feeds: list[Feed]) -> None:
         feeds = sorted(feeds, key=lambda feed: feed.split != "train")
-        self.statistics.settle(feeds)
+        with self.audit.protect("finding AutoNormalize"):
+            self.statistics.settle(feeds)
         self.audit.settle()
         self._examine(feeds)
         main = next(iter(self.sources))

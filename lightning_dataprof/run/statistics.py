@@ -56,6 +56,7 @@ class RunStatistics:
     def settle(self, feeds: Sequence[Feed]) -> None:
         steps, kept = self._steps(feeds), stats_of(self.model)
         training = [feed for feed in feeds if feed.split == "train"]
+        fill(steps, kept)  # whatever happens next, none keeps values from other weights
         if steps and training:
             past_loader = LightningStepper(self.trainer.datamodule, self.trainer).past_loader(self.model, training[0])
             fitting = Fitting(training, past_loader, self.audit.ranks)

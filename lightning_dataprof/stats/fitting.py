@@ -56,18 +56,26 @@ def _close(a: Sequence[float], b: Sequence[float], margin: float) -> bool:
     return len(a) == len(b) and bool(np.allclose(a, b, rtol=0, atol=margin))
 
 
+@contextlib.contextmanager
+def _as_finding() -> Iterator[None]:
+    """Without right statistics the run must stop, even if the fault is ours."""
+    try:
+        yield
+    except DataProfError:
+        raise
+    except Exception as error:
+        message = f"computing statistics failed: {error_text(error)}"
+        raise unavailable(message, "pin them with AutoNormalize(stats=...)") from error
+
+
 def together(ranks: Ranks, work: Callable[[], Result]) -> list[Result]:
     """Every rank's result. If any rank fails, all raise."""
     outcome: Any
     try:
-        outcome = work()
+        with _as_finding():
+            outcome = work()
     except DataProfError as error:
         outcome = error
-    except Exception as error:
-        outcome = unavailable(
-            f"computing statistics failed: {error_text(error)}", "pin them with AutoNormalize(stats=...)"
-        )
-        outcome.__cause__ = error
     failed = isinstance(outcome, DataProfError)
     everyone: list[Any] = ranks.gather(
         ([replace(f, cause=None) for f in outcome.findings], None) if failed else (None, outcome)
@@ -95,7 +103,10 @@ class Fitting:
         fill(steps, saved)
         if wanted := {step.name for step in self.trained} - pinned.keys():
             # With every value at hand, only a warning is at stake.
-            with contextlib.suppress(DataProfError) if wanted <= saved.keys() else contextlib.nullcontext():
+            with (
+                contextlib.suppress(DataProfError) if wanted <= saved.keys() else contextlib.nullcontext(),
+                _as_finding(),
+            ):
                 self._fit(steps, saved, pinned)
         return saved
 
