@@ -42,9 +42,7 @@ def planted():
             loader = DataLoader(Made(lambda i, wait=wait: time.sleep(wait) or SMALL, 100), pin_memory=True)
             speed = run(loader, Queued(), accelerator="gpu").speed["train"]
             truth = max(0, 1 - speed.step_ms / 1000 * speed.samples_per_sec)
-            print(
-                f"GPU, host waits {wait * 1000:.0f} ms: stall {speed.stall_fraction:.2f}, idle by throughput {truth:.2f}"
-            )
+            print(f"GPU, {wait} s waits: stall {speed.stall_fraction:.2f}, idle by throughput {truth:.2f}")
 
 
 def forecasts():

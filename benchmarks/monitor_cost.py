@@ -56,7 +56,7 @@ def step_costs(title, make_net, batch, every, steps=1000, rounds=7, **options):
     bare, theirs, ours = (statistics.quantiles(blocks[name])[0] for name in MONITORS)
     print(
         f"{title}, logging every {every}: a step takes {bare:,.0f} us; theirs add {theirs - bare:,.0f} us, "
-        f"ours {ours - bare:,.0f} us ({(ours - bare) / (theirs - bare):.2f} of theirs, {ours / bare - 1:.1%} of a step)",
+        f"ours {ours - bare:,.0f} us ({(ours - bare) / (theirs - bare):.2f} of theirs, {ours / bare - 1:+.1%})",
         flush=True,
     )
 
@@ -97,7 +97,7 @@ def start_costs():
         }
         seconds = side_by_side(contenders)
         print(
-            f"{title:<32}the callback adds {seconds['ours'] - seconds['plain']:.2f} s, the mixin {seconds['mixin']:.2f} s",
+            f"{title:<32}callback {seconds['ours'] - seconds['plain']:.2f} s, mixin {seconds['mixin']:.2f} s",
             flush=True,
         )
     folder = ImageFolder(photos("usual", 0), resize)
@@ -107,9 +107,7 @@ def start_costs():
         "epoch": lambda: sum(1 for _ in DataLoader(folder, 32, num_workers=2)),
         "auto": lambda: trainer(DataProfiler(verbose=False), max_steps=1).fit(StandIn(), DataLoader(normalized, 4, True)),
     }, rounds=1)  # fmt: skip
-    print(
-        f"3,000 JPEG: check() takes {seconds['check']:.1f} s, one pass of the loader {seconds['epoch']:.1f} s, ", end=""
-    )
+    print(f"3,000 JPEG: check() {seconds['check']:.1f} s, one pass of the loader {seconds['epoch']:.1f} s, ", end="")
     print(f"and the start of a fit with AutoNormalize {seconds['auto']:.1f} s")
 
 

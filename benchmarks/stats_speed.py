@@ -32,14 +32,13 @@ def decode_all(folder):
         pool.map(decode, [path for path, _ in folder.samples], 16)
 
 
-def compare(title, dataset, rounds=3, workers=(0, CORES), options=None, **others):
+def compare(title, dataset, rounds=3, workers=(0, CORES), **others):
     results = {}
-    contenders = {"ours": lambda: results.update(ours=compute_stats(dataset, 0, **options or {}))}
+    contenders = {"ours": lambda: results.update(ours=compute_stats(dataset, 0))}
     contenders |= {count: lambda count=count: results.update(loop=loop(dataset, count)) for count in workers}
     seconds = side_by_side(contenders | others, rounds)
-    best = min(seconds[count] for count in workers)
     gap = np.abs(np.array([results["ours"].mean, results["ours"].std]) - np.array(results["loop"])).max()
-    ratios = [f"{best / seconds['ours']:.1f}x the best loop"]
+    ratios = [f"{seconds[count] / seconds['ours']:.1f}x the loop with {count} workers" for count in workers]
     ratios += [f"{seconds[name] / seconds['ours']:.2f}x {name.replace('_', ' ')}" for name in others]
     print(f"{title:<42}{seconds['ours']:7.3f} s   {', '.join(ratios)}; they differ by {gap:.0e}", flush=True)
 
@@ -99,9 +98,8 @@ def main():
     seconds = side_by_side(
         {"ours": lambda: metric.update(batch), "theirs": lambda: torch.std_mean(batch, (0, 2, 3))}, 9
     )
-    print(
-        f"{'ChannelStats, one batch 64x3x224x224':<42}{seconds['ours']:7.3f} s   {seconds['theirs'] / seconds['ours']:.2f}x std mean"
-    )
+    ours, theirs = seconds.values()
+    print(f"{'ChannelStats, one batch 64x3x224x224':<42}{ours:7.3f} s   {theirs / ours:.2f}x std mean")
 
     means, noise = rng.normal(0, 0.5, (1_280_000, 3, 1, 1)), rng.normal(0, 0.75**0.5, (997, 3, 16, 16))
     stats = compute_stats(Made(lambda i: means[i] + noise[i % 997], len(means)))

@@ -59,12 +59,9 @@ class _ConfigParser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        if (
-            re.match(r'Parser key "(model|data)"', message)
-            and "init_args" not in message
-            and "class_path'" not in message
-        ):
-            message += "\nIf your script names the classes itself, pass check and tune --model_class and --data_class."
+        if cause := re.search(r"class_path '(.+)':\s+(.+)", message):  # else lost in a page about union types
+            unnamed = "; if your script names the class, give check and tune --model_class or --data_class"
+            message = f"{cause[1]}: {cause[2]}" + unnamed * cause[1].startswith("lightning.")
         self.exit(MISUSED, f"dataprof: error: {message}\n")
 
 

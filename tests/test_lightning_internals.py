@@ -33,7 +33,7 @@ def test_lightning_calls_what_is_hooked_in_this_order(run, splits):
             }
             for name, target in targets.items():
                 setattr(
-                    *target, _lightning.Hook(getattr(*target), lambda f, *a, name=name: calls.append(name) or f(*a))
+                    *target, _lightning.Hook(lambda name, f, *a: calls.append(name) or f(*a), name, getattr(*target))
                 )
 
     getattr(trainer(Spy(), num_sanity_val_steps=0), run)(Model(), datamodule=Data(*[Pairs(tensors(8))] * 3))

@@ -80,7 +80,7 @@ def test_all_paths_agree_on_any_shape_and_dtype(shape, n, dtype, seed):
 @given(sizes=st.lists(st.integers(1, 9), min_size=2, max_size=8), order=st.randoms())
 def test_merging_in_any_order(sizes, order):
     blocks = [np.random.default_rng(n).normal(n, 2, (size, 2, 5)) for n, size in enumerate(sizes)]
-    parts = [Moments.of(Rows.of(block.copy())) for block in blocks]
+    parts = [Moments.of(Rows.of(block)) for block in blocks]
     order.shuffle(parts)
     assert_matches(Stats.from_moments(merged(parts)), np.concatenate(blocks))
 

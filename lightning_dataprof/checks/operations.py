@@ -40,7 +40,9 @@ class Limit:
     def extremes(self, values: torch.Tensor) -> tuple[float, float] | None:
         """The lowest and highest value, if either is outside the limit."""
         if values.numel():
-            lo, hi = (end.item() for end in values.aminmax())
+            few = values.ndim == 1 and len(values) <= 128  # labels, on every batch: a list is quicker
+            ends = values.tolist() if few else [end.item() for end in values.aminmax()]
+            lo, hi = min(ends), max(ends)
             if lo < 0 or hi > self.highest:
                 if self.ignored is None or not (ignored := values == self.ignored).any():
                     return lo, hi

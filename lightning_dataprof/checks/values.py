@@ -164,7 +164,7 @@ def scale_outliers(scan: Scan) -> Iterator[Finding]:
     dense = [s for s in scan.good if (v := s.fields.get(path)) and v.hi > v.lo and math.prod(v.shape) >= 64]
     dense.sort(key=lambda sample: sample.fields[path].peak)
     peaks = np.array([sample.fields[path].peak for sample in dense])
-    if len(dense) < 8 or any(len({s.entry for s in dense} - {""}) > 1 and s.entry.startswith("I") for s in dense):
+    if len(dense) < 8:
         return
     cut = int((peaks[1:] / peaks[:-1]).argmax()) + 1
     low, high = dense[:cut], dense[cut:]

@@ -13,7 +13,7 @@ import psutil
 from ..findings import Finding, Severity, in_bytes
 from ..pipeline.machine import free_memory
 
-_TICK, _DUTY = 0.25, 0.01  # seconds; the share of one core that reading page tables may take
+_TICK, _DUTY = 0.25, 0.002  # seconds; the share of one core that reading page tables may take
 _HIGHS, _GROWTH_BYTES = 6, 64 * 2**20
 
 
@@ -75,7 +75,8 @@ class HostMemory:
     def _keep_sampling(self) -> None:
         while not self._closed.wait(_TICK):
             with contextlib.suppress(psutil.Error):
-                self._sample()
+                if self._workers or time.monotonic() >= self._next_measure:
+                    self._sample()
 
     def _sample(self) -> None:
         workers, began = self._workers, time.thread_time()

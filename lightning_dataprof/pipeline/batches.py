@@ -100,6 +100,27 @@ def signature(leaves: Mapping[Path, Any]) -> tuple[Any, ...]:
     return tuple([(path, leaf_shape(leaf), getattr(leaf, "dtype", type(leaf))) for path, leaf in leaves.items()])
 
 
+def flat_shapes(batch: Any) -> list[Any] | None:
+    """A quick stand-in for `signature`, for a list, tuple or dict that holds nothing but arrays."""
+    kind = type(batch)
+    try:
+        if kind is list or kind is tuple:
+            return [(leaf.shape, leaf.dtype) for leaf in batch]
+        return [(key, leaf.shape, leaf.dtype) for key, leaf in batch.items()] if kind is dict else None
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def leaf_at(batch: Any, path: Path) -> Any:
+    try:
+        leaf = batch
+        for key in path:
+            leaf = leaf[key]
+    except (LookupError, TypeError):  # an attribute, not an item
+        return fields(batch).get(path)
+    return leaf
+
+
 def count_samples(batch: Any, batch_size: int | None) -> int:
     """The number of samples in a batch.
 

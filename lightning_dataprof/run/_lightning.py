@@ -29,22 +29,16 @@ def overrides(owner: Any, hook: str) -> bool:
     return not module.startswith(("lightning.pytorch.c", "pytorch_lightning.c"))  # core and callbacks
 
 
-class Hook:
+class Hook(functools.partial[Any]):
     """Stands in for a method of one object, and is left out when that object is pickled for a worker."""
 
-    def __init__(self, original: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
-        self.original, self.wrapper = original, wrapper
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.wrapper(self.original, *args, **kwargs)
-
     def __reduce__(self) -> Any:
-        return functools.partial, (self.original,)
+        return functools.partial, (self.args[-1],)
 
 
-def hooked(target: Target, wrapper: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
-    """Route one object's method through `wrapper(original, ...)`."""
-    return replaced(*target, Hook(getattr(*target), wrapper))
+def hooked(target: Target, wrapper: Callable[..., Any], *first: Any) -> contextlib.AbstractContextManager[None]:
+    """Route one object's method through `wrapper(*first, original, ...)`."""
+    return replaced(*target, Hook(wrapper, *first, getattr(*target)))
 
 
 def whole_stage(trainer: Any) -> Target:
@@ -143,7 +137,7 @@ def _dump_checkpoint(connector: Any, edit: Any, *args: Any, **kwargs: Any) -> di
 
 
 def send_to_launching_process(trainer: Any, receive: Callable[..., None], *parcel: Any) -> None:
-    """Under ddp_spawn, have `receive(trainer, *parcel)` called in the process that called `fit`."""
+    """Under ddp_spawn, have `receive(trainer, arguments of fit, *parcel)` called in the launching process."""
     launcher = trainer.strategy.launcher
     if hasattr(launcher, "get_extra_results"):
         collect = functools.partial(type(launcher).get_extra_results, launcher)
@@ -165,4 +159,4 @@ def _deliver(receive: Callable[..., None], contents: tuple[Any, ...]) -> None:
     while frame is not None and not (frame.f_code.co_name == "launch" and "trainer" in frame.f_locals):
         frame = frame.f_back
     if frame is not None:
-        receive(frame.f_locals["trainer"], *contents)
+        receive(frame.f_locals["trainer"], frame.f_locals["args"], *contents)

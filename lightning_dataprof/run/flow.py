@@ -16,7 +16,7 @@ from ..checks.workers import StreamWatch
 from ..findings import DataProfError
 from ..monitor.forecast import Memory, memory_limits
 from ..monitor.meter import Meter
-from ..pipeline.batches import Path, TooComplex, count_samples, fields, leaf_bytes, signature
+from ..pipeline.batches import TooComplex, count_samples, fields, flat_shapes, leaf_bytes, signature
 from ..pipeline.feeds import Feed
 from ..pipeline.objects import replaced
 from ..pipeline.scan import Scan
@@ -25,16 +25,27 @@ from . import _lightning
 _MOST_SIGNATURES = 128
 
 
+@dataclass(slots=True, eq=False)
+class Weight:
+    """Shared by all batches of one structure, shape and dtype."""
+
+    signature: tuple[Any, ...] = ()
+    samples: int = 0
+    nbytes: int = 0
+    passed: bool = False  # through the model's step
+
+
 @dataclass(slots=True)
 class Fetched:
     lane: Lane
     wait: float
     starting: bool  # the wait includes starting workers
     indices: list[int]
-    samples: int = 0
-    nbytes: int = 0
-    kind: Hashable = None
-    leaves: dict[Path, Any] | None = None  # on the host; let go once the batch has moved on
+    weight: Weight
+    batch: Any = None  # on the host; let go once it has moved on
+
+
+_UNKNOWN = Weight()
 
 
 class _Recorder:
@@ -63,24 +74,30 @@ class Lane:
         self.recorder: _Recorder | None = None
         self.loader = self.feed.loader  # as Lightning runs it, with its own sampler put in
         self.watching = True
-        self._sizes: dict[Hashable, tuple[int, int]] = {}
+        self._sizes: dict[Hashable, Weight] = {}
+        self._last, self._last_shapes = Weight(), list[Any]()
         self._largest = [(0, 0)] * len(feeds)
         self._streams = [StreamWatch(f) if f.stream and f.plain and f.workers > 1 else None for f in feeds]
         self._inspects = bool(audit.options.expect) or any(self._streams)
+
+    @property
+    def kinds_seen(self) -> int:
+        return len(self._sizes)
 
     @property
     def scan(self) -> Scan:
         return (self.audit.scans.get(self.feed.name) if len(self.feeds) == 1 else None) or Scan(self.feed)
 
     def measure(self, batch: Any, fetched: Fetched) -> None:
-        fetched.leaves = leaves = fields(batch)
-        fetched.kind = kind = signature(leaves)
-        size = self._sizes.get(kind)
-        if size is None:
-            if len(self._sizes) >= _MOST_SIGNATURES:
-                self._sizes.clear()
-            size = self._sizes[kind] = self._weigh(batch)
-        fetched.samples, fetched.nbytes = size
+        shapes = flat_shapes(batch)
+        if not shapes or shapes != self._last_shapes:  # else it is just like the batch before
+            kind = signature(fields(batch))
+            if kind not in self._sizes:
+                if len(self._sizes) >= _MOST_SIGNATURES:
+                    self._sizes.clear()
+                self._sizes[kind] = Weight(kind, *self._weigh(batch))
+            self._last_shapes, self._last = shapes or [], self._sizes[kind]
+        fetched.batch, fetched.weight = batch, self._last
         if self._inspects:
             self._inspect(batch, fetched)
 
@@ -200,7 +217,7 @@ class Flow:
         number = self._number = result[2]
         lane, starting = self.lanes[number], number in self._fresh
         issued = None if lane.recorder is None else lane.recorder.issued
-        fetched = Fetched(lane, wait, starting and lane.feed.workers > 0, issued.popleft() if issued else [])
+        fetched = Fetched(lane, wait, starting and lane.feed.workers > 0, issued.popleft() if issued else [], _UNKNOWN)
         self.pending.append(fetched)
         if lane.watching:
             try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +36,7 @@ class ProfiledRun(Run):
         self.verbose = verbose and trainer.is_global_zero and not trainer.barebones
         self.device = trainer.strategy.root_device
         self.flows = {split: self._new_flow(split) for split in self.sources}
-        self.flow = next(iter(self.flows.values()))  # the one whose batch is at hand
+        self.flow = next(iter(self.flows.values()))  # train, in a fit
         self.model_watch, self.host = ModelWatch(trainer, self.audit), HostMemory()
         self.outputs = Outputs(trainer, self.audit)
         self.peers: Peers | None = None
@@ -62,9 +61,9 @@ class ProfiledRun(Run):
         self.hook((trainer.strategy, "batch_to_device"), self._on_transfer)
         for split, flow in self.flows.items():
             self.hooks.enter_context(self._attachments[split])
-            self.hook((trainer.strategy, _lightning.STEP_HOOKS[split]), functools.partial(self._on_step, flow))
+            self.hook((trainer.strategy, _lightning.STEP_HOOKS[split]), self._on_step, flow)
         for target in _lightning.optimization(trainer) if "train" in self.flows else ():
-            self.hook(target, functools.partial(self._timed, self.flows["train"]))
+            self.hook(target, self._timed, self.flows["train"])
 
     def prepare(self, feeds: list[Feed]) -> None:
         super().prepare(feeds)
@@ -111,10 +110,10 @@ class ProfiledRun(Run):
             meter.resume(time.perf_counter())
 
     def _on_transfer(self, transfer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        flow = self.flows.get("train" if self.trainer.training else "val") or self.flow
+        flow = self.flow if self.flow.split != "train" or self.trainer.training else self.flows["val"]
         if self.peers is not None and self.peers.findings:
             raise DataProfError(self.peers.findings)
-        if flow.pending and (fetched := flow.pending[0]).leaves is not None:
+        if flow.pending and (fetched := flow.pending[0]).batch is not None:
             if self._running and fetched.lane.feed.name not in self._checked:
                 self._try_ahead(fetched.lane)
             try:
@@ -124,7 +123,7 @@ class ProfiledRun(Run):
             except Exception as error:
                 fetched.lane.watching = False
                 self.audit.failed("checking batch values", error)
-            fetched.leaves = None
+            fetched.batch = None
         if flow.meter.clock is not None:
             flow.meter.clock.mark()
         began = time.perf_counter()
@@ -170,7 +169,7 @@ class ProfiledRun(Run):
         meter, split = flow.meter, flow.split
         for _ in range(len(flow.pending) if self._fetches_in_step else min(len(flow.pending), 1)):
             fetched = flow.pending.popleft()
-            meter.batch(fetched.samples, fetched.nbytes, fetched.wait, fetched.starting)
+            meter.batch(fetched.weight.samples, fetched.weight.nbytes, fetched.wait, fetched.starting)
         meter.step(self._transfer, seconds)
         self._transfer = 0.0
         if not self._running or self.trainer.sanity_checking:

@@ -23,14 +23,15 @@ from .statistics import RunStatistics, give_stats, stats_of
 from .stepper import LightningStepper
 
 
-def report_holders(trainer: Any) -> list[Any]:
-    return [holder for holder in (*trainer.callbacks, trainer.datamodule) if getattr(holder, "_takes_report", False)]
+def _hand_out(report: Report, *candidates: Any) -> None:
+    for holder in candidates:
+        if getattr(holder, "_takes_report", False):
+            holder.report = report
 
 
-def _adopt(trainer: Any, report: Report, saved: Saved) -> None:
+def _adopt(trainer: Any, arguments: tuple[Any, ...], report: Report, saved: Saved) -> None:
     give_stats(trainer, saved)
-    for holder in report_holders(trainer):
-        holder.report = report
+    _hand_out(report, *trainer.callbacks, *arguments)
 
 
 def _raise(error: BaseException, *_: Any) -> None:
@@ -54,8 +55,7 @@ class Run:
         }
         self._doubted: list[Feed] = []
         self._first_step: int | None = None
-        for holder in report_holders(trainer):
-            holder.report = self.audit.report
+        _hand_out(self.audit.report, *trainer.callbacks, trainer.datamodule)
 
     @staticmethod
     def is_attached(trainer: Any) -> bool:
@@ -65,10 +65,10 @@ class Run:
         self.hook(_lightning.last_call(self.trainer), self._on_teardown)
         self.hook(_lightning.restoring(self.trainer), self._on_restore)
         for split, source in self.sources.items():
-            self.hook((source, "dataloader"), functools.partial(self._on_request, split))
+            self.hook((source, "dataloader"), self._on_request, split)
 
-    def hook(self, target: _lightning.Target, wrapper: Callable[..., Any]) -> None:
-        self.hooks.enter_context(_lightning.hooked(target, wrapper))
+    def hook(self, target: _lightning.Target, wrapper: Callable[..., Any], *first: Any) -> None:
+        self.hooks.enter_context(_lightning.hooked(target, wrapper, *first))
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a worker that is handed the Trainer has no use for this
@@ -106,7 +106,7 @@ class Run:
         except (DataProfError, KeyboardInterrupt) as error:
             if isinstance(error, DataProfError):
                 self.audit.record(error)
-            self.hook(_lightning.after_request(self.trainer), functools.partial(_raise, error))
+            self.hook(_lightning.after_request(self.trainer), _raise, error)
             return None
         return self.watched(split, loaders, feeds)
 

@@ -6,7 +6,7 @@ import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +20,7 @@ from ..checks.splits import unseen_labels
 from ..checks.trials import Trial, odd_trials, run_trials, typical_trial
 from ..checks.values import alike, scale_differs
 from ..findings import DataProfError, Finding
-from ..pipeline.batches import Path, field_name
+from ..pipeline.batches import Path, field_name, fields, leaf_at
 from ..pipeline.failure import error_text, user_line
 from ..pipeline.guard import is_compiled
 from ..pipeline.scan import PATIENCE, Scan
@@ -42,7 +42,6 @@ class _Watch:
     guarded: int = 0
     limits: dict[Path, Limit | None] = field(default_factory=dict)
     extremes: dict[Path, tuple[float, float]] = field(default_factory=dict)
-    passed: set[Hashable] = field(default_factory=set)
     peak: float = 0.0
     nan_is_handled: bool = False
 
@@ -98,9 +97,9 @@ class ModelWatch:
 
     def screen(self, fetched: Fetched) -> None:
         """Look at a batch while it is still on the host, and arm the guard for its step if it may do harm."""
-        watch, leaves = self._watches[fetched.lane.feed.name], fetched.leaves or {}
+        watch = self._watches[fetched.lane.feed.name]
         for path, limit in watch.limits.items():
-            values = leaves.get(path)
+            values = leaf_at(fetched.batch, path)
             if not isinstance(values, torch.Tensor) or not values.numel():
                 continue
             if limit is not None:
@@ -121,7 +120,7 @@ class ModelWatch:
 
     def _screen_values(self, watch: _Watch, fetched: Fetched) -> None:
         scan, first = fetched.lane.scan, True
-        for path, values in (fetched.leaves or {}).items():
+        for path, values in fields(fetched.batch).items():
             if isinstance(values, torch.Tensor) and values.is_floating_point() and values.is_cpu and values.numel():
                 if values.layout is not torch.strided or values.is_nested:
                     continue
@@ -155,11 +154,11 @@ class ModelWatch:
         except Exception as error:
             if fetched is not None and not isinstance(error, (StopIteration, DataProfError)):
                 with self.audit.protect("explaining a failed step"):
-                    self._explain(error, args[0], fetched, watch)
+                    self._explain(error, args[0], fetched)
                 self.audit.settle()
             raise
-        if fetched is not None and len(watch.passed) < 64:
-            watch.passed.add(fetched.kind)
+        if fetched is not None:
+            fetched.weight.passed = True
         return result
 
     def _check_for(self, batch: Any, fetched: Fetched | None, lane: Lane) -> StepCheck | None:
@@ -175,7 +174,7 @@ class ModelWatch:
         train = self.audit.scans.get("train")
         passed = self._fields or (list(train.typical[0].fields) if train and train.typical else None)
         context = Context(
-            lane.scan, fetched.samples if fetched else 0, list(fetched.indices) if fetched else [], direct
+            lane.scan, fetched.weight.samples if fetched else 0, list(fetched.indices) if fetched else [], direct
         )
         context.like_train = feed.split != "train" and train is not None and alike(lane.scan, train)
         context.passed_fields = None if feed.split == "train" else passed
@@ -204,7 +203,8 @@ class ModelWatch:
             check.judge_result(result)
             watch.limits = check.limits if not check.findings or watch.guarded == 1 else {}
             watch.nan_is_handled = watch.guarded > 3
-            watch.passed.add(fetched and fetched.kind)
+            if fetched is not None:
+                fetched.weight.passed = True
             self.audit.add(check.findings)
             train = self.audit.scans.get("train")
             for path, limit in check.limits.items():
@@ -236,7 +236,7 @@ class ModelWatch:
                 fix = "scale and normalize every split alike, in the transfer hooks and steps too"
                 self.audit.add([Finding("split-preprocessing", "warning", f"{other} data", message, fix)])
 
-    def _explain(self, error: Exception, batch: Any, fetched: Fetched, watch: _Watch) -> None:
+    def _explain(self, error: Exception, batch: Any, fetched: Fetched) -> None:
         """Repeat a failed step on a copy, under guard. An exception that has nothing to do with data stays as it is."""
         scan, text = fetched.lane.scan, error_text(error)
         if NOT_ABOUT_DATA.search(text):
@@ -251,9 +251,9 @@ class ModelWatch:
                 f", in the batch of {', '.join(names)}, ..." if names and "sample" not in errors[0].place else ""
             )
             self.audit.add([replace(errors[0], place=place, cause=error)])
-        elif same_failure and watch.passed and fetched.kind not in watch.passed and len(watch.passed) < 8:
-            shapes = ", ".join(f"{field_name(path)} {list(shape)}" for path, shape, _ in fetched.kind[:4])  # type: ignore[index]
-            message = f"the step fails on a batch unlike those before it, of {fetched.samples} samples: {shapes}"
+        elif same_failure and not fetched.weight.passed and 1 < fetched.lane.kinds_seen < 8:
+            shapes = ", ".join(f"{field_name(path)} {list(shape)}" for path, shape, _ in fetched.weight.signature[:4])
+            message = f"the step fails on a batch unlike those before it, of {fetched.weight.samples} samples: {shapes}"
             place = ", ".join(filter(None, [scan.place(), *names[:1], user_line(error)]))
             fix = "make the step work for this shape, or keep such batches out, as drop_last=True does for the last"
             self.audit.add([Finding("odd-batch", "error", place, message, fix, text, cause=error)])

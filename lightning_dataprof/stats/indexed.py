@@ -22,7 +22,7 @@ from .shortcuts import ArrayShortcut, FolderShortcut, Shortcut, find_shortcut, i
 from .survey import caught, explain, makers, survey, surveyed
 
 READ_WHOLE = 10_000  # a split up to this size is read whole, and a larger one at least this far
-_WORTH_A_FORK = 0.1  # seconds
+_WORTH_A_FORK = 0.2  # seconds
 _AGREEMENT = 3e-5
 _CHUNKS_PER_ROUND = 16  # that each rank reads between two exchanges
 
@@ -35,6 +35,7 @@ class IndexedPass:
         self.reader, self.plain = self.look.reader, Moments.of(self.look.rows)
         leaves = [part.dataset for part in job.feed.layout.parts(job.indices)]
         self.sampling = job.tolerance > 0 and len(job.indices) > READ_WHOLE and not all(map(in_memory, leaves))
+        self.reader.may_pool = not self.sampling
         self.shortcuts: dict[int, Shortcut] = {}
         with contextlib.suppress(Exception):  # a shortcut only ever saves time
             found = {id(leaf): find_shortcut(leaf, self.reader) for leaf in leaves}
@@ -48,9 +49,9 @@ class IndexedPass:
         self.all_folders, self.all_arrays = len(self.folders) == len(leaves), len(arrays) == len(leaves)
         if self.all_arrays:
             packed = job.nodata is None and all(array.dtype == np.uint8 for array in arrays)
-            self.size = max(1, (2**22 if packed else 2**18) // self.reader.elements)
+            self.size = max(1, (2**22 if packed else 2**20) // self.reader.elements)
         else:
-            self.size = min(max(2**20 // self.reader.elements, 8), 256 if self.sampling else 1024)
+            self.size = min(max(2**21 // self.reader.elements, 8), 256 if self.sampling else 1024)
 
     def _agrees(self, shortcuts: dict[int, Shortcut]) -> bool:
         plain, fast = self.plain, Moments.of(self._rows(surveyed(self.job.indices), 0, shortcuts)[0])

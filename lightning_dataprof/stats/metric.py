@@ -76,12 +76,9 @@ class ChannelStats(Metric):
         if nodata is not None and batch.is_floating_point():
             nodata = torch.tensor(nodata, dtype=batch.dtype).item()  # as it was rounded when it was stored
         moved = moved.cpu() if moved.is_mps else moved  # which has no float64
-        per_block = max(1, (2**18 if moved.is_cpu else 2**24) // moved[0].numel())
-        blocks = (
-            block.to(torch.float64, copy=True, memory_format=torch.contiguous_format)
-            for block in moved.split(per_block)
-        )
-        new = merged(Moments.of(Rows.of(block.view(*block.shape[:2], -1), nodata)) for block in blocks)
+        values = moved.reshape(*moved.shape[:2], -1)
+        blocks = values.split(16) if values.is_cpu and values.shape[-1] > 1024 else [values]  # to stay in the cache
+        new = merged(Moments.of(Rows.of(block, nodata)) for block in blocks)
         self.moments = _pack(_unpack(self.moments.to(batch.device)).merge(new) if known else new).to(batch.device)
         self.samples += len(batch)
 

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 
 CONFIDENCE = 0.99
+_STRETCH = 8192  # also below the length at which BLAS would use threads, and sum in another order
+_CANCELLATION = 1e-5  # a variance this far below the squared mean is computed again, around the mean
 _EXACT_ROWS = 256  # this many squared bytes still sum exactly in float32
 
 
@@ -20,53 +22,95 @@ def _namespace(array: Any) -> Any:
     return torch if isinstance(array, torch.Tensor) else np
 
 
+def _float64(values: Any) -> Any:
+    return values.to(torch.float64, copy=True) if isinstance(values, torch.Tensor) else values.astype(np.float64)
+
+
+def _sums(values: Any, pivot: Any = None) -> tuple[Any, Any]:
+    """Float64 sums and sums of squares along the last axis, a cache-sized stretch at a time."""
+    total: Any = 0
+    squares: Any = 0
+    for start in range(0, values.shape[-1], _STRETCH):
+        block = _float64(values[..., start : start + _STRETCH])
+        if pivot is not None:
+            block -= pivot[..., None]
+        if isinstance(block, torch.Tensor):
+            total, squares = total + block.sum(-1), squares + torch.linalg.vector_norm(block, dim=-1) ** 2
+        elif block.flags.c_contiguous:
+            total, squares = (
+                total + np.einsum("nck->nc", block),
+                squares + (block[:, :, None] @ block[..., None])[..., 0, 0],
+            )
+        else:
+            total, squares = total + np.einsum("nck->nc", block), squares + np.einsum("nck,nck->nc", block, block)
+    return total, squares
+
+
 class Rows(NamedTuple):
-    """The moments of each sample, as (samples, channels) arrays or tensors."""
+    """The moments of each sample, as (samples, channels) arrays or tensors. `lo` and `hi` may have fewer rows."""
 
     mean: Any
     var: Any
     lo: Any
     hi: Any
-    present: Any  # 0 where the channel of a sample holds only the no-data value, else 1
+    weight: Any  # 1, or 0 where a channel holds only the no-data value; more where a row stands for many samples
 
     @classmethod
     def of(cls, values: Any, nodata: float | None = None) -> Rows:
-        """Reduce float64 (samples, channels, elements) values, which are overwritten."""
+        """Reduce (samples, channels, elements) values of any real dtype."""
+        xp, count = _namespace(values), values.shape[-1]
+        if nodata is not None:
+            return cls._of_those_present(_float64(values), nodata)
+        if xp is np:
+            total, squares = _sums(values)
+            pivot = total / count
+            mean, var = pivot, squares / count - pivot * pivot
+        else:  # a device cannot be asked whether the next part is needed without waiting for it
+            pivot = _float64(values[..., 0])
+            values = values if values.is_floating_point() else _float64(values)
+        if xp is torch or (var < _CANCELLATION * mean * mean).any():
+            total, squares = _sums(values, pivot)
+            mean, var = pivot + total / count, (squares / count - (total / count) ** 2).clip(0)
+        ends = (pick(values, (0, 2)) if count > 256 else pick(pick(values, 0), -1) for pick in (xp.amin, xp.amax))
+        lo, hi = (_float64(end)[None] for end in ends)
+        return cls(mean, var, lo, hi, xp.ones_like(mean))
+
+    @classmethod
+    def _of_those_present(cls, values: Any, nodata: float) -> Rows:
         xp = _namespace(values)
-        if nodata is None:
-            lo, hi, count = xp.amin(values, -1), xp.amax(values, -1), values.shape[-1]
-            mean = values.sum(-1) / count
-            values -= mean[..., None]
-            return cls(mean, xp.einsum("nck,nck->nc", values, values) / count, lo, hi, xp.ones_like(mean))
         missing = xp.isnan(values) if math.isnan(nodata) else values == nodata
         lo, hi = xp.amin(xp.where(missing, math.inf, values), -1), xp.amax(xp.where(missing, -math.inf, values), -1)
         count = (~missing).sum(-1)
         mean = xp.where(missing, 0.0, values).sum(-1) / count.clip(1)
-        values = xp.where(missing, 0.0, values - mean[..., None])
-        return cls(
-            mean, xp.einsum("nck,nck->nc", values, values) / count.clip(1), lo, hi, xp.ones_like(mean) * (count > 0)
-        )
+        var = _sums(xp.where(missing, 0.0, values - mean[..., None]))[1] / count.clip(1)
+        return cls(mean, var, lo, hi, xp.ones_like(mean) * (count > 0))
 
     @classmethod
     def of_bytes(cls, values: np.ndarray, axis: int | None) -> Rows:
         """Reduce a whole uint8 array to one row, in exact arithmetic. The channel axis must not be the first."""
-        total, squares, step = np.zeros(values.shape[1:]), np.zeros(values.shape[1:]), _EXACT_ROWS
-        if values[0].size > 1024:
-            step = max(16, min(step, 2**18 // values[0].size))  # stay in the processor's cache
+        step = max(16, min(_EXACT_ROWS, 2**18 // values[0].size))  # stay in the processor's cache
+        columns = np.zeros((4, *values.shape[1:]))
         for start in range(0, len(values), step):
             block = values[start : start + step].astype(np.float32)
-            total += block.sum(0)
-            squares += np.einsum("n...,n...->...", block, block)
+            columns[0] += np.einsum("n...->...", block)
+            columns[1] += np.einsum("n...,n...->...", block, block)
+        columns[2], columns[3] = values.min(0), values.max(0)
+        by_channel = columns[:, None] if axis is None else np.ascontiguousarray(columns.swapaxes(axis, 1))
+        total, squares, lo, hi = by_channel.reshape(4, 1, by_channel.shape[1], -1)
+        count = len(values) * total.shape[-1]
+        mean = total.sum(-1) / count
+        return cls(mean, (squares.sum(-1) / count - mean * mean).clip(0), lo.min(-1), hi.max(-1), np.ones_like(mean))
 
-        def by_channel(array: np.ndarray) -> np.ndarray:
-            moved = array[None] if axis is None else np.moveaxis(array, axis, 0)
-            return np.ascontiguousarray(moved).reshape(1, len(moved), -1)
+    @classmethod
+    def of_histograms(cls, counts: np.ndarray) -> Rows:
+        """From (samples, channels, levels) counts."""
+        levels, total, met = np.arange(counts.shape[-1], dtype=float), counts.sum(-1), counts > 0
+        mean = counts @ levels / total
+        var = (counts @ levels**2 / total - mean * mean).clip(0)
+        return cls(mean, var, met.argmax(-1) * 1.0, levels[-1] - met[..., ::-1].argmax(-1), np.ones_like(mean))
 
-        count = values.size // by_channel(total).shape[1]
-        mean = by_channel(total).sum(-1) / count
-        var = (by_channel(squares).sum(-1) / count - mean * mean).clip(0)
-        lo, hi = by_channel(values.min(0)).min(-1), by_channel(values.max(0)).max(-1)
-        return cls(mean, var, lo.astype(float), hi.astype(float), np.ones_like(mean))
+    def standing_for(self, samples: int) -> Rows:
+        return self._replace(weight=self.weight * samples)
 
     @classmethod
     def join(cls, parts: list[Rows]) -> Rows:
@@ -75,7 +119,7 @@ class Rows(NamedTuple):
     def mapped(self, gain: Any, offset: Any) -> Rows:
         """After each value is multiplied by a positive `gain` and `offset` is added."""
         mean, lo, hi = (column * gain + offset for column in (self.mean, self.lo, self.hi))
-        return Rows(mean, self.var * gain * gain, lo, hi, self.present)
+        return Rows(mean, self.var * gain * gain, lo, hi, self.weight)
 
     def pooled(self) -> Rows:
         """As one sample, for the several views or crops that one item yields."""
@@ -97,9 +141,9 @@ class Moments:
 
     @classmethod
     def of(cls, rows: Rows) -> Moments:
-        xp, weight = _namespace(rows.mean), rows.present.sum(0)
-        mean = (rows.mean * rows.present).sum(0) / weight.clip(1e-300)
-        m2 = ((rows.var + (rows.mean - mean) ** 2) * rows.present).sum(0)
+        xp, weight = _namespace(rows.mean), rows.weight.sum(0)
+        mean = (rows.mean * rows.weight).sum(0) / weight.clip(1e-300)
+        m2 = ((rows.var + (rows.mean - mean) ** 2) * rows.weight).sum(0)
         return cls(weight, mean, m2, xp.amin(rows.lo, 0), xp.amax(rows.hi, 0))
 
     def merge(self, other: Moments) -> Moments:
@@ -124,8 +168,8 @@ def merged(parts: Iterable[Moments]) -> Moments:
 
 def spread_sums(rows: Rows, pivot: np.ndarray) -> np.ndarray:
     """Sums that show how much samples differ from each other; those of several chunks just add up."""
-    first = (rows.mean - pivot) * rows.present
-    second = (rows.var + first * first) * rows.present
+    first = (rows.mean - pivot) * rows.weight
+    second = (rows.var + first * first) * rows.weight
     return np.stack([(first * first).sum(0), (second * second).sum(0), (first * second).sum(0)])
 
 

@@ -24,7 +24,7 @@ from .normalize import AutoNormalize, pass_unfilled, sample_kind, tapped
 from .result import unavailable
 
 EVERY_NAME = "*"
-BLOCK = 2**16  # elements reduced at once: as float64, they stay in the processor's cache
+_BLOCK = 2**16  # elements reduced at once: as float64, they stay in the processor's cache
 
 
 class SampleError(Exception):
@@ -59,11 +59,13 @@ class PlainReader:
         self.channels, self.elements = 0, 1
         self.path: Path | None = None
         self.exhausted = False
+        self.may_pool = False  # how samples differ from each other is not needed
         self._augmentations = find_augmentations(job.uses) if job.leave_out else []
         self._generators = [node for node in walk(job.uses) if isinstance(node, GENERATORS)]
         self._visits: list[Visit] = []
         batches = not job.feed.batched if job.feed.is_loader else type(job.feed.loader).__name__.endswith("Loader")
         self._batched = self._items_are_batches = job.feed.stream and batches
+        self._simple = not (job.feed.own_collate or self._items_are_batches)
 
     @contextlib.contextmanager
     def reading(self, seed: int) -> Iterator[None]:
@@ -117,6 +119,14 @@ class PlainReader:
         if self.job.name is not None:
             return [array for visit in self.visits(make) for array in self._unbatched(visit.value, visit.batched)]
         item = make()
+        if self._simple and self.channels:
+            try:  # the usual case, on which the speed for small samples hangs
+                leaf = item
+                for key in self.path or ():
+                    leaf = leaf[key]
+                return [leaf if type(leaf) is np.ndarray else leaf.numpy()]
+            except (LookupError, TypeError, AttributeError, RuntimeError):
+                self._simple = False
         if item is not None and self.feed.own_collate:
             item = self.feed.loader.collate_fn([item])
         return (
@@ -124,13 +134,9 @@ class PlainReader:
         )
 
     def _pick(self, item: Any) -> Any:
-        if self.path is not None:
-            with contextlib.suppress(LookupError, TypeError):
-                leaf = item
-                for key in self.path:
-                    leaf = leaf[key]
-                return leaf
         leaves, wanted = fields(item), self.job.field
+        if self.path in leaves:
+            return leaves[self.path]
         if wanted is None:
             images = (
                 path for path, leaf in leaves.items() if isinstance(leaf, Image.Image) or getattr(leaf, "shape", None)
@@ -159,25 +165,27 @@ class PlainReader:
         done: list[Rows] = []
         waiting: list[np.ndarray] = []
         owners: list[int] = []
+        samples = 0
         for index, make in items:
             arrays = self.attempt(self.arrays, index, make)
             if self.exhausted:
                 break
             if len(arrays) > 1 and not self.feed.stream:
                 done.append(Rows.join([self.reduce(array[None], [index]) for array in arrays]).pooled())
+                samples += 1
                 continue
             for array in arrays:
-                if waiting and (array.shape != waiting[0].shape or len(waiting) * array.size >= BLOCK):
+                if waiting and (array.shape != waiting[0].shape or len(waiting) * array.size >= _BLOCK):
                     done.append(self.reduce(np.array(waiting), owners))
                     waiting, owners = [], []
-                if array.size >= BLOCK:
+                if array.size >= _BLOCK // 2:
                     done.append(self.reduce(array[None], [index]))
                 else:
                     waiting.append(array.copy())  # a dataset may use one buffer for every sample
                     owners.append(index)
+            samples += len(arrays)
         done += [self.reduce(np.array(waiting), owners)] if waiting else []
-        rows = Rows.join(done) if done else None
-        return rows, 0 if rows is None else len(rows.mean)
+        return Rows.join(done) if done else None, samples
 
     def reduce(self, block: np.ndarray, indices: Any) -> Rows:
         axis, nodata = self.axis, self.job.nodata
@@ -187,12 +195,14 @@ class PlainReader:
             raise SampleError(
                 int(indices[0]), DataProfError([Finding("normalize-channels", "error", "", message, fix)])
             )
-        moved = block[:, None] if axis is None else np.moveaxis(block, axis, 1)
+        moved = block[:, None] if axis is None else block.swapaxes(axis, 1)
+        values = np.ascontiguousarray(moved).reshape(len(block), self.channels, -1)
         if nodata is not None and block.dtype.kind == "f":
             nodata = float(block.dtype.type(nodata))  # as it was rounded when it was stored
-        rows = Rows.of(np.array(moved, np.float64, order="C").reshape(len(block), self.channels, -1), nodata)
+        as_one = self.may_pool and nodata is None and values.shape[-1] == 1  # a table is faster by columns
+        rows = Rows.of(values.T).standing_for(len(block)) if as_one else Rows.of(values, nodata)
         if not math.isfinite(rows.var.sum()):
-            row, channel = np.argwhere(~np.isfinite(rows.var))[0]
+            row, channel = np.argwhere(~np.isfinite(Rows.of(values, nodata).var))[0]
             message = f"channel {channel} holds NaN or inf, so it has no mean"
             fix = "mend the sample, or pass nodata=float('nan') to leave NaN out"
             raise SampleError(int(indices[row]), DataProfError([Finding("non-finite", "error", "", message, fix)]))

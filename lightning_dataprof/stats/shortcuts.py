@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from ..pipeline.values import as_array
 from .moments import Rows
 from .normalize import AutoNormalize
 from .reading import PlainReader
+from .survey import makers
 
 _SMOOTH = {InterpolationMode.BILINEAR, InterpolationMode.BICUBIC, "bilinear", "bicubic"}
 
@@ -97,8 +97,7 @@ class ArrayShortcut:
         run = inner[-1] - inner[0] == len(inner) - 1 and inner[0] >= 0 and (np.diff(inner) == 1).all()
         block = self.array[inner[0] : inner[-1] + 1] if run else self.array[inner]
         if block.dtype == np.uint8 and self.reader.job.nodata is None:
-            rows = Rows.of_bytes(block, self.axis).mapped(self.chain.gain, self.chain.offset)
-            return rows._replace(present=rows.present * len(inner))
+            return Rows.of_bytes(block, self.axis).mapped(self.chain.gain, self.chain.offset).standing_for(len(inner))
         return self.reader.reduce(block, outer)
 
 
@@ -107,6 +106,7 @@ class FolderShortcut:
     dataset: Any
     chain: Chain
     reader: PlainReader
+    _buffer: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint8))
 
     @property
     def known_loader(self) -> bool:
@@ -119,19 +119,19 @@ class FolderShortcut:
         return self.dataset.loader.__name__, chain.geometry, np.r_[chain.gain, chain.offset].tolist()
 
     def rows(self, inner: np.ndarray, outer: np.ndarray) -> Rows:
-        return Rows.join([self._one(int(position), int(index)) for position, index in zip(inner, outer)])
-
-    def _one(self, position: int, index: int) -> Rows:
-        heartbeat(index)
-        with contextlib.suppress(Exception):  # the plain path then reads the file, or says what is wrong with it
-            pixels = torch.from_numpy(self._decode(self.dataset.samples[position][0]))[None].permute(0, 3, 1, 2)
-            for step in self.chain.geometry:
-                pixels = step.transform(pixels, {})
-            rows = Rows.of_bytes(pixels[0].permute(1, 2, 0).numpy(), -1)
-            return Rows(*(column[:, :3] for column in rows)).mapped(self.chain.gain, self.chain.offset)
-        plain = self.reader.rows([(index, lambda: self.reader.feed.dataset[index])])[0]
-        assert plain is not None
-        return plain
+        histograms, others = [], []
+        for position, index in zip(inner.tolist(), outer.tolist()):
+            heartbeat(index)
+            try:
+                pixels = torch.from_numpy(self._decode(self.dataset.samples[position][0]).transpose(2, 0, 1))
+                for step in self.chain.geometry:
+                    pixels = step.transform(pixels, {})
+                histograms.append(Image.fromarray(pixels.numpy().transpose(1, 2, 0)).histogram()[:768])
+            except Exception:  # the plain path then reads the file, or says what is wrong with it
+                others.append(index)
+        fast = Rows.of_histograms(np.array(histograms, float).reshape(-1, 3, 256))
+        plain, _ = self.reader.rows(makers(self.reader.feed, np.array(others)))
+        return Rows.join([fast.mapped(self.chain.gain, self.chain.offset), *([plain] if plain else [])])
 
     def _decode(self, path: str) -> np.ndarray:
         """(H, W, 3 or 4) bytes. A fourth channel is padding."""
@@ -145,7 +145,10 @@ class FolderShortcut:
         ):
             return np.array(self.dataset.loader(path))
         # Pillow's own decoder, writing straight into an array, in the padded layout that resizes fastest.
-        pixels = np.empty((header.height, header.width, 4), np.uint8)
+        needed = header.height * header.width * 4
+        if self._buffer.size < needed:  # fresh memory for each file would cost a tenth in page faults
+            self._buffer = np.empty(needed, np.uint8)
+        pixels = self._buffer[:needed].reshape(header.height, header.width, 4)
         Image.frombuffer("RGBX", header.size, pixels, "raw", "RGBX", 0, 1).frombytes(encoded, "jpeg", "RGBX", "")
         return pixels
 

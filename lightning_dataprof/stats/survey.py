@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -83,11 +84,19 @@ def _carefully(job: Job, work: Callable[[], Result]) -> tuple[Result, bool]:
 def survey(job: Job) -> Survey:
     reader, chosen = PlainReader(job), surveyed(job.indices)
 
+    marks = []
+
+    def timed(items: Iterator[Any]) -> Iterator[Any]:
+        marks.append(time.perf_counter())
+        for item in items:
+            yield item
+            marks.append(time.perf_counter())
+
     def look() -> tuple[Any, ...]:
+        marks.clear()
         with reader.reading(0):
-            began = time.perf_counter()
-            rows, _ = reader.rows(makers(job.feed, chosen))
-            seconds = (time.perf_counter() - began) / len(chosen)
+            rows, _ = reader.rows(timed(makers(job.feed, chosen)))
+        seconds = statistics.median(b - a for a, b in itertools.pairwise(marks))
         return rows, seconds, reader.axis, reader.channels, reader.elements, reader.path
 
     (rows, seconds, reader.axis, reader.channels, reader.elements, reader.path), forked = _carefully(job, look)
