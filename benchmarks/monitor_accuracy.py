@@ -1,5 +1,6 @@
 """Planted delays, forecasts, advice and tuning, each against what then really happens."""
 
+import gc
 import itertools
 import shutil
 import statistics
@@ -62,6 +63,7 @@ def forecasts():
             Made(lambda i: torch.rand(200 + i * 37 % 200, 80), 2000), 32, True, num_workers=2, collate_fn=pad
         ),
     }.items():
+        gc.collect()
         before, used = shutil.disk_usage("/dev/shm").used, []
 
         class Weigh(L.Callback):

@@ -107,7 +107,7 @@ def start_costs():
         "epoch": lambda: sum(1 for _ in DataLoader(folder, 32, num_workers=2)),
         "auto": lambda: trainer(DataProfiler(verbose=False), max_steps=1).fit(StandIn(), DataLoader(normalized, 4, True)),
     }, rounds=1)  # fmt: skip
-    print(f"3,000 JPEG: check() {seconds['check']:.1f} s, one pass of the loader {seconds['epoch']:.1f} s, ", end="")
+    print(f"3,000 JPEG: check() {seconds['check']:.1f} s, one loader pass {seconds['epoch']:.1f} s, ", end="")
     print(f"and the start of a fit with AutoNormalize {seconds['auto']:.1f} s")
 
 

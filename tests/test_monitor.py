@@ -8,6 +8,7 @@ import gc
 import os
 import time
 import tracemalloc
+import weakref
 from pathlib import Path
 
 import lightning as L
@@ -163,6 +164,24 @@ def test_what_an_image_folder_weighs():
     assert (memory.in_flight_bytes, memory.epoch_bytes) == (7 * 8 * sample, 96 * sample)
     assert memory.disk_bytes == sum(map(os.path.getsize, root.glob("*/*")))
     assert all(text in str(report) for text in ("588 KiB", "4.6 MiB (8)", "32.2 MiB (2 workers x 3)", "55.1 MiB"))
+
+
+@pytest.mark.parametrize("label", [0, {"name": "nested"}])
+def test_no_batch_outlives_its_step(label):
+    batches = []
+
+    def step(net, batch):
+        batches.append(weakref.ref(batch[0]))
+        assert sum(earlier() is not None for earlier in batches) == 1
+        return net(batch[0]).sum()
+
+    gc.disable()
+    try:
+        callback = profiler(expect={0: {"range": (0, 1)}})
+        trainer(callback, log_every_n_steps=2).fit(Model(step=step), DataLoader(Pairs(X, None, [label] * 96), 8))
+    finally:
+        gc.enable()
+    assert len(batches) == 12
 
 
 def test_a_small_dev_shm_is_foreseen_with_a_setting_that_fits(monkeypatch):

@@ -45,22 +45,22 @@ def children(node: Any, top: bool = False) -> Iterable[tuple[Any, Any]] | None:
 def fields(batch: Any) -> dict[Path, Any]:
     """Every leaf, by the keys that lead to it."""
     found: dict[Path, Any] = {}
-
-    def visit(node: Any, path: Path) -> None:
-        if len(path) > MAX_DEPTH or len(found) > MAX_FIELDS:
-            raise TooComplex
-        parts = children(node, top=not path)
-        if not parts:
-            found[path] = node
-            return
-        for key, child in parts:
-            if isinstance(child, Array):  # most leaves, on every batch: worth saving the call
-                found[(*path, key)] = child
-            else:
-                visit(child, (*path, key))
-
-    visit(batch, ())
+    _collect(batch, (), found)
     return found
+
+
+# Not a closure: one that calls itself is a reference cycle, which would keep every batch until the next collection.
+def _collect(node: Any, path: Path, found: dict[Path, Any]) -> None:
+    if len(path) > MAX_DEPTH or len(found) > MAX_FIELDS:
+        raise TooComplex
+    parts = list(children(node, top=not path) or ())
+    if not parts:
+        found[path] = node
+    for key, child in parts:
+        if isinstance(child, Array):  # most leaves, on every batch: worth saving the call
+            found[(*path, key)] = child
+        else:
+            _collect(child, (*path, key), found)
 
 
 def field_name(path: Path, root: str = "batch") -> str:

@@ -191,7 +191,7 @@ class Guard(TorchFunctionMode):
         if self._paused_at == len(self._stack):
             self._follow(self._fused, result)
             self._paused.close()
-            self._paused_at = None
+            self._paused_at = self._fused = None
         self._stack.pop()
 
 

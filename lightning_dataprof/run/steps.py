@@ -219,6 +219,7 @@ class ModelWatch:
                 self.audit.unchecked(
                     f"the model's layers on {feed.name} batches: the step called none that can be seen"
                 )
+        check.leaves, check.first_input = {}, None  # it is in a reference cycle, and would keep the batch alive
         self.audit.settle()
         return result
 
