@@ -61,7 +61,9 @@ def sample_cost(scan: Scan) -> Speed:
         for step in steps:
             parts[step.name] += step.seconds * scale  # type: ignore[assignment]
         parts[READING] += sample.seconds - scale * sum(step.seconds for step in steps)  # type: ignore[assignment]
-    parts[COLLATING] = len(timed) * statistics.median(sample.collate_seconds for sample in timed)  # type: ignore[assignment]
+    parts[COLLATING] = len(timed) * statistics.median(
+        [s.collate_seconds for s in scan.good if s.collate_seconds] or [0]
+    )  # type: ignore[assignment]
     total = sum(parts.values())
     return Speed(
         sample_ms=1000 * total / len(timed), sample_costs={name: cost / total for name, cost in parts.most_common()}

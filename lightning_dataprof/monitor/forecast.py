@@ -45,6 +45,8 @@ class Memory:
     def set_batch(self, feed: Feed, samples: int, nbytes: int) -> None:
         self.batch_size, self.batch_bytes = samples, nbytes
         self.in_flight_bytes = batches_in_flight(feed) * nbytes
+        if self.epoch_bytes and not (feed.stream or feed.own_collate) and len(feed.loader) == batches_in_flight(feed):
+            self.in_flight_bytes = min(self.in_flight_bytes, max(self.epoch_bytes, nbytes))  # the last one is short
         if feed.stream and samples:
             self.sample_bytes = nbytes // samples
             with contextlib.suppress(TypeError):  # no length

@@ -22,6 +22,7 @@ from .trace import Step, Tracer, contents
 from .values import Value, describe, digest
 
 _FILE_START = 2**18  # bytes that stand for a file's content
+PICTURED = 3
 _MOST_KINDS = 64  # of samples whose collation is tried
 
 
@@ -69,7 +70,7 @@ class Reader:
         self._first_good: int | None = None
         self._collates: dict[Hashable, bool] = {}
         self._usual: Hashable = None
-        self._met_nonfinite = False
+        self._met_nonfinite, self._pictured = False, 0
         self._extremes: dict[Path, tuple[float, float]] = {}
 
     def __call__(self, index: int) -> Sample:
@@ -79,6 +80,15 @@ class Reader:
                 self._read(sample)
             except TooComplex as error:
                 sample.unreadable = str(error)
+        self._pictured += sample.detailed
+        if self._pictured > PICTURED or not (sample.detailed or sample.failure):  # they are most of a record's size
+            for values in (
+                sample.fields,
+                sample.stored,
+                *(side for s in sample.steps for side in (s.inputs, s.outputs)),
+            ):
+                for value in values.values():
+                    value.picture = None
         return sample
 
     def _traced(self, index: int, detail: bool) -> tuple[Any, Exception | None, Tracer]:
@@ -123,7 +133,7 @@ class Reader:
             sample.steps, sample.clipped = tracer.steps(), tracer.clipped
         if sample.detailed:
             self._read_again(sample, item, tracer)
-        if new or sample.detailed:
+        if new or (sample.detailed and self.feed.own_collate):
             self._collates[kind] = self._try_collate(sample)
         sample.uncollatable = not self._collates.get(kind, True)
         odd_file = kind[1:] != self._usual[1:]  # type: ignore[index]

@@ -263,7 +263,9 @@ class Tracer:
 
     def _describe_entry(self, call: Call) -> None:
         step, callee, local = call.step, call.callee, dict(call.frame.f_locals)
-        step.inputs = self._values(call.given)
+        before = self._open[-1].last if self._open and self._open[-1].role == "container" else None
+        handed_on = before is not None and before.result is call.given
+        step.inputs = before.step.outputs if before and handed_on else self._values(call.given)
         step.augmentation = is_augmentation(callee) or any(is_augmentation(outer.callee) for outer in self._open)
         step.random_state = hash(torch.get_rng_state().numpy().tobytes())
         flags = getattr(callee, "flags", None)  # kornia

@@ -7,11 +7,12 @@ import torch
 from PIL import Image, ImageDraw
 
 from ..findings import printable, shorten
+from ..pipeline.samples import PICTURED
 from ..pipeline.scan import Scan
 from ..pipeline.trace import Step
 from ..pipeline.values import Value, describe
 
-_CELL, _GAP, _CAPTION, _ROWS, _MOST_COLUMNS, _BATCH_COLUMNS = 128, 6, 30, 3, 10, 8
+_CELL, _GAP, _CAPTION, _MOST_COLUMNS, _BATCH_COLUMNS = 128, 6, 30, 10, 6
 
 
 def _undone(pixels: np.ndarray, normalizer: Step | None) -> np.ndarray:
@@ -49,12 +50,14 @@ def steps_picture(scan: Scan) -> Image.Image | None:
     """A row for each of a few samples, and a column for each step. A sample that failed ends where it did."""
     chains = [sample.steps for sample in scan.traced]
     chains += [
-        [s.failure.step, *s.failure.step.lineage()][::-1] for s in scan.samples[:_ROWS] if s.failure and s.failure.step
+        [s.failure.step, *s.failure.step.lineage()][::-1]
+        for s in scan.samples[:PICTURED]
+        if s.failure and s.failure.step
     ]
     chains = [chain for chain in chains if chain and [step.name for step in chain] == [step.name for step in chains[0]]]
     staged: list[list[tuple[str, Value]]] = [
-        [("input", chain[0].got), *((step.name, step.gave) for step in chain)] for chain in chains[:_ROWS]
-    ] or [[("sample", value)] for value in scan.column(scan.main, scan.traced[:_ROWS])]
+        [("input", chain[0].got), *((step.name, step.gave) for step in chain)] for chain in chains[:PICTURED]
+    ] or [[("sample", value)] for value in scan.column(scan.main, scan.traced[:PICTURED])]
     drawn = [[(name, value) for name, value in row if value.picture is not None][:_MOST_COLUMNS] for row in staged]
     if not (drawn and drawn[0]):
         return None

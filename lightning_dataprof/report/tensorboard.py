@@ -18,12 +18,14 @@ from .report import Report
 _MOST_CHANNELS, _MOST_VALUES = 16, 50_000
 _CHARTS = {
     "Time": {
-        "per batch (ms)": "wait_ms|transfer_ms|step_ms",
-        "worst wait and worker start-up (ms)": "wait_max_ms|startup_ms",
         "share of time waiting for data": "stall_fraction",
+        "wait, mean and worst (ms)": "wait_ms|wait_max_ms",
+        "step (ms)": "step_ms",
+        "transfer (ms)": "transfer_ms",
+        "worker start-up (ms)": "startup_ms",
     },
     "Throughput": {"samples per second": "samples_per_sec"},
-    "Memory": {"batch (MiB)": "batch_mib|batch_max_mib", "host and GPU (MiB)": "host_memory_mib|gpu_memory_mib"},
+    "Memory": {"batch (MiB)": "batch_mib|batch_max_mib", "host (MiB)": "host_memory_mib", "GPU (MiB)": "gpu_.*_mib"},
 }
 
 
