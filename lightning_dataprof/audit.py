@@ -16,7 +16,7 @@ from .monitor.advice import sample_cost
 from .monitor.forecast import forecast, memory_limits
 from .pipeline.failure import error_text
 from .pipeline.feeds import Feed
-from .pipeline.machine import ALONE, Ranks
+from .pipeline.machine import ALONE
 from .pipeline.scan import Scan, scan_feed
 from .report.report import Report, step_rows
 from .stats.normalize import find_normalizers, pass_unfilled, tapped
@@ -58,6 +58,13 @@ class Options:
             raise ValueError(f"budget must be a positive number of seconds, got {budget}")
         return cls(as_expect(expect), fail_on, codes, budget)
 
+    def with_those_of(self, datamodule: Any) -> Options:
+        """Add a mixin's contract and ignored codes."""
+        if not getattr(datamodule, "_takes_report", False):
+            return self
+        own = Options.of(datamodule.expect, self.fail_on, datamodule.ignore, self.budget)
+        return replace(self, expect={**own.expect, **self.expect}, ignore=own.ignore | self.ignore)
+
 
 @dataclass
 class Setting:
@@ -71,9 +78,9 @@ class Setting:
 
 
 class Audit:
-    def __init__(self, options: Options, report: Report, ranks: Ranks = ALONE, silent: bool = False) -> None:
-        self.options, self.report, self.ranks = options, report, ranks
-        self.silent = silent or ranks.rank > 0
+    def __init__(self, options: Options, report: Report, silent: bool = False) -> None:
+        self.options, self.report, self.ranks = options, report, ALONE
+        self.silent = silent
         self.scans: dict[str, Scan] = {}  # by feed name
         self._unsettled: list[Finding] = []
         self._broken = False
@@ -108,12 +115,12 @@ class Audit:
         if fatal := [finding for finding in new if self.stops(finding)]:
             raise DataProfError(fatal)
 
-    def withdraw(self) -> bool:
+    def withdraw(self, earlier_gaps: list[str]) -> bool:
         """Take back the errors and warnings that have not been raised or given yet. Says whether there were any."""
         causes = {(finding.code, finding.subject) for finding in self._unsettled if finding.severity != "note"}
         if causes:
             self.report.findings[:] = [f for f in self.report.findings if (f.code, f.subject) not in causes]
-            self.report.not_checked[:], self._unsettled = [], []
+            self.report.not_checked[:], self._unsettled = earlier_gaps, []
         return bool(causes)
 
     def record(self, error: DataProfError) -> None:

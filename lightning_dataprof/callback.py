@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Callback
 
 from .audit import Options
-from .checks.spec import Spec, as_expect
+from .checks.spec import Spec
 from .findings import DataProfWarning, FailOn
 from .pipeline.failure import error_text
 from .report.report import Report
@@ -55,12 +54,7 @@ class DataProfiler(Callback, OldCallback):
         self._run = None
         if next(callback for callback in trainer.callbacks if isinstance(callback, DataProfiler)) is not self:
             return  # one does the work, and the others get its report
-        options, datamodule = self.options, trainer.datamodule
-        if getattr(datamodule, "_takes_report", False):
-            own = datamodule._dataprof_options()
-            options = replace(
-                options, expect=as_expect({**own.expect, **options.expect}), ignore=own.ignore | options.ignore
-            )
+        options = self.options.with_those_of(trainer.datamodule)
         run = None
         try:
             run = ProfiledRun(trainer, options, self.report, self.verbose)

@@ -7,12 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .audit import Audit, Options
-from .checks.spec import Expect, as_expect
+from .checks.spec import Expect
 from .findings import DataProfError
-from .mixin import DataProfMixin, unmixed
+from .mixin import unmixed
 from .pipeline.failure import error_text
 from .pipeline.feeds import Feed
-from .pipeline.objects import preserved
+from .pipeline.isolation import kill_stragglers
+from .pipeline.objects import generators_kept
 from .report.report import Report
 from .run import _lightning
 from .run.loaders import feeds_of
@@ -40,21 +41,16 @@ def check(
         trainer: One whose precision the batches should be tried in.
     """
     datamodule = data if hasattr(data, "train_dataloader") else None
-    if isinstance(datamodule, DataProfMixin):
-        own = datamodule._dataprof_options()
-        expect, ignore = (
-            {**own.expect, **as_expect(expect)},
-            [*own.ignore, *([ignore] if isinstance(ignore, str) else ignore)],
-        )
-    options = Options.of(expect, "never", ignore, math.inf if budget is None else budget)
+    options = Options.of(expect, "never", ignore, math.inf if budget is None else budget).with_those_of(datamodule)
     audit = Audit(options, Report(), silent=True)
-    with preserved():
+    with generators_kept():
         feeds = _given_feeds(data) if datamodule is None else _module_feeds(audit, datamodule)
         try:
             examine(audit, feeds, datamodule, model, stats_of(model), trainer)
         except DataProfError as error:  # there are no statistics; the samples can still be read without
             audit.record(error)
             audit.examine_unnormalized(feeds, datamodule)
+    kill_stragglers()
     return audit.report
 
 

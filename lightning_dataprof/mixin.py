@@ -59,7 +59,7 @@ class DataProfMixin:
         return self.report.stats.get(DEFAULT_NAME)
 
     def _dataprof_options(self) -> Options:
-        return Options.of(self.expect, self.fail_on, self.ignore, DataProfiler().options.budget)
+        return Options.of(self.expect, self.fail_on, self.ignore, Options.budget)
 
     def _running_trainer(self) -> Any:
         trainer = getattr(self, "trainer", None)

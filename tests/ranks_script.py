@@ -87,6 +87,7 @@ def shared_work(options):
     metric = ChannelStats(3)
     metric.update(X if rank() else X[:0])
     outcomes["metric"] = abs(metric.compute().mean[0] - red_mean(X)) < 1e-9
+    outcomes["rank zero only"] = fit(options, Data(Pairs(X)), callback=rank() == 0)[0].global_step == 7
     outcomes["bad sample"] = fit(options, Data(Made(lambda i: (X[i], 0 // (i - 77)), 101)))
     outcomes["bad label"] = fit(options, Data(BadOnRankOne(), shuffle=False))
     return outcomes

@@ -12,7 +12,9 @@ from kit import folder
 
 SCRIPT = str(Path(__file__).with_name("ranks_script.py"))
 HEALTHY = {"stats": True, "same weights": True, "read": [101, 101], "slowest": 1, "alarms": 0}
-SHARED = dict.fromkeys(["sampled", "own shards", "shared cache", "own cache", "half a cache", "metric"], True)
+SHARED = dict.fromkeys(
+    ["sampled", "own shards", "shared cache", "own cache", "half a cache", "metric", "rank zero only"], True
+)
 
 
 def commands(launcher):

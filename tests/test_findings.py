@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import shutil
 import warnings
+from pathlib import Path
 
 import lightning as L
 import numpy as np
@@ -38,6 +39,7 @@ from torchvision.datasets import MNIST, ImageFolder
 from torchvision.transforms import v2
 
 from lightning_dataprof import DataProfError, DataProfMixin, DataProfWarning, Finding, Spec, check
+from lightning_dataprof.pipeline.augmentations import is_augmentation
 from lightning_dataprof.pipeline.batches import count_samples
 
 X = tensors()
@@ -193,6 +195,38 @@ def test_a_late_step_failure_is_explained_and_chained():
     with pytest.raises(DataProfError, match=r"net\.0 \(Conv2d\) expects 3 channels") as caught:
         trainer(profiler()).fit(Model(), DataLoader(Late((X[0, :1], 0)), 8))
     assert type(caught.value.__cause__) is RuntimeError
+
+
+@pytest.mark.parametrize("run", [fit, lambda data: check(data, Model())], ids=["fit", "check"])
+def test_transforms_in_a_transfer_hook(run):
+    class Hooked(Data):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return (T.Normalize(0.5, 0.25)(batch[0]), batch[1]) if self.trainer.training else batch
+
+    only(run(Hooked(Pairs((X * 255).byte()))), "Normalize fails in a transfer hook", "uint8[8, 3, 16, 16]")
+    only(run(Hooked(Pairs(X, T.Normalize(0.5, 0.25)))), "normalized-twice", "on_after_batch_transfer")
+
+
+def test_an_installed_librarys_workings_are_not_steps(monkeypatch):
+    Path("site/tables-1.0.dist-info").mkdir(parents=True)
+    Path("site/tables_library.py").write_text("def row(table, index):\n    return table[index] + 0")
+    monkeypatch.syspath_prepend(Path("site").resolve())
+    row = __import__("tables_library").row
+    assert [step.name for step in check(Made(lambda i: row(X, i))).steps["train"]] == ["(sample)"]
+
+
+@pytest.mark.parametrize(
+    ("library", "name", "chance", "known"),
+    [
+        ("kornia", "ColorJiggle", 1.0, True),
+        ("kornia", "Normalize", 1.0, False),
+        ("albumentations", "HorizontalFlip", 0.5, True),
+        ("albumentations", "ToGray", 1.0, False),
+        ("mine", "RandomFlip", 0.5, False),
+    ],
+)
+def test_other_libraries_augmentations_are_recognized(library, name, chance, known):
+    assert is_augmentation(type(name, (nn.Module,), {"__module__": f"{library}.steps", "p": chance})()) == known
 
 
 def test_late_values_are_seen_at_logging_points():

@@ -66,6 +66,7 @@ def test_private_values():
         "distributed.distributed_c10d._abort_process_group",
         "utils.data._utils.worker._worker_info",
         "utils.tensorboard.SummaryWriter._get_file_writer",
+        "serialization._open_zipfile_writer",
         "nn.Module._compiled_call_impl",
     ],
 )

@@ -35,6 +35,19 @@ def test_a_sample_that_hangs(monkeypatch):
     assert "sample 30" in text and "hangs" in text and not multiprocessing.active_children()
 
 
+def test_a_child_is_not_killed_while_it_holds_a_lock():
+    lock = multiprocessing.Lock()
+
+    def slow(i):
+        assert lock.acquire(timeout=20)
+        time.sleep(0.4)
+        lock.release()
+        return X[i], 0
+
+    (run := trainer(profiler(budget=1), max_steps=1)).fit(Model(), DataLoader(Made(slow), 2, shuffle=True))
+    assert run.global_step == 1 and not multiprocessing.active_children()
+
+
 def test_statistics_name_a_sample_that_kills_its_process():
     step = AutoNormalize()
     (text,) = alarms(fit(Made(lambda i: os._exit(3) if i == 30 else (step(X[i]), 0))))

@@ -128,14 +128,28 @@ def test_a_loaders_own_generator_and_a_lambda():
     assert_unchanged(habit)
 
 
+def test_persistent_workers_of_a_loader_that_is_returned_again():
+    def habit(callbacks, on):
+        steps = T.Compose([T.RandomHorizontalFlip(), AutoNormalize(stats=STATS)])
+        module = Data(DataLoader(Pairs(TRAIN, steps), 8, True, num_workers=1, persistent_workers=True))
+        trainer(*callbacks, max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(model := Model(), datamodule=module)
+        return model
+
+    assert_unchanged(habit)
+
+
 @pytest.mark.parametrize("sanity", [0, 2])
-def test_loader_hooks_that_draw_random_numbers(sanity):
+@pytest.mark.parametrize("own", [False, True])
+def test_loader_hooks_that_draw_random_numbers(sanity, own):
     class Drawing(Data):
+        def setup(self, stage):
+            self.generator = torch.Generator().manual_seed(1) if own else torch.default_generator
+
         def train_dataloader(self):
-            return DataLoader(random_split(self.train_set, [0.8, 0.2])[0], 8, shuffle=True)
+            return DataLoader(random_split(self.train_set, [0.8, 0.2], self.generator)[0], 8, shuffle=True)
 
         def val_dataloader(self):
-            return DataLoader(random_split(self.val_set, [0.8, 0.2])[0], 8)
+            return DataLoader(random_split(self.val_set, [0.8, 0.2], self.generator)[0], 8)
 
     def habit(callbacks, on):
         run = trainer(*callbacks, max_epochs=2, num_sanity_val_steps=sanity)

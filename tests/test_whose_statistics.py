@@ -4,6 +4,7 @@ import gzip
 import itertools
 import json
 import multiprocessing
+import pickle
 import random
 import subprocess
 import sys
@@ -170,8 +171,23 @@ class FirstHalf(Sampler):
         return 24
 
 
+class Repeating(FirstHalf):
+    def __iter__(self):
+        return iter(sorted(list(range(24)) * 16))
+
+    def __len__(self):
+        return 24 * 16
+
+
 @pytest.mark.parametrize(
-    "sampler", [SubsetRandomSampler(range(24)), WeightedRandomSampler([1] * 24 + [0] * 24, 8), FirstHalf(), range(24)]
+    "sampler",
+    [
+        Repeating(),
+        SubsetRandomSampler(range(24)),
+        WeightedRandomSampler([1] * 24 + [0] * 24, 8),
+        FirstHalf(),
+        range(24),
+    ],
 )
 def test_the_split_is_what_the_sampler_can_yield(sampler):
     shared = Pairs(TRAIN, AutoNormalize())
@@ -193,7 +209,7 @@ def test_of_what_reaches_it_without_augmentations(either_isolation):
     assert stats.left_out == ("RandomCrop", "ColorJitter")
 
 
-@pytest.mark.parametrize("place", ["collate_fn", "on_after_batch_transfer", "model"])
+@pytest.mark.parametrize("place", ["collate_fn", "sample by sample", "on_after_batch_transfer", "model"])
 def test_it_may_stand_past_the_dataset(place):
     step = AutoNormalize()
 
@@ -204,7 +220,11 @@ def test_it_may_stand_past_the_dataset(place):
     def collate(samples):
         return step(torch.stack([x for x, _ in samples]) / 2), torch.tensor([y for _, y in samples])
 
+    def one_by_one(samples):
+        return torch.stack([step(x / 2) for x, _ in samples]), torch.tensor([y for _, y in samples])
+
     data = {"collate_fn": Data(Pairs(TRAIN), collate_fn=collate), "model": Data(Pairs(TRAIN / 2))}
+    data["sample by sample"] = Data(Pairs(TRAIN), collate_fn=one_by_one)
     fitted(
         data.get(place, Hooked(Pairs(TRAIN))), Model(torch.nn.Sequential(step, convnet())) if place == "model" else None
     )
@@ -270,6 +290,33 @@ class OneShot(IterableDataset):
 
 def test_a_stream_loses_no_sample_to_its_statistics():
     fitted(Data(OneShot(iter(TRAIN)), shuffle=False), model := Recording())
+    torch.testing.assert_close(torch.cat(model.seen["train"]), normalized(TRAIN))
+
+
+@pytest.mark.parametrize("batches", [False, True])
+def test_a_stream_of_bytes_with_later_steps_or_its_own_batching(batches):
+    step, raw = AutoNormalize(), (TRAIN * 255).byte()
+
+    class Bytes(IterableDataset):
+        def __iter__(self):
+            for group in raw.split(8):
+                samples = [(step(x).add_(0.5), 0) for x in group]
+                yield from [torch.utils.data.default_collate(samples)] if batches else samples
+
+    fitted(Data(DataLoader(Bytes(), None if batches else 8)))
+    assert step.stats.mean == mean_of(raw) and step.stats.samples == 48
+
+
+@pytest.mark.parametrize("save", [torch.save, lambda x, path: Path(path).write_bytes(pickle.dumps(x))])
+def test_no_unnormalized_sample_gets_into_the_users_cache(save):
+    step = AutoNormalize()
+
+    def cached(i):
+        if not Path(f"{i}.cache").exists():
+            save(step(TRAIN[i]), f"{i}.cache")
+        return torch.load(f"{i}.cache") if save is torch.save else pickle.loads(Path(f"{i}.cache").read_bytes()), 0
+
+    fitted(Data(Made(cached), shuffle=False), model := Recording())
     torch.testing.assert_close(torch.cat(model.seen["train"]), normalized(TRAIN))
 
 

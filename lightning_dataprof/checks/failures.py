@@ -84,7 +84,7 @@ def _explain(scan: Scan, sample: Sample, failure: Failure) -> Finding:
     if _ARITY.search(failure.text):
         message = f"a transform takes or returns another number of values than its caller expects, in {failure.line}"
         fix = "a v1 Compose takes one input and returns one; to transform image and target together, use v2.Compose"
-        return finding("transform-arity", message, fix)
+        return finding("transform-arity", message, "pass it by name: image=" if "named" in failure.text else fix)
     arrays = "; ".join(f"{name} is {value}" for name, value in list(failure.arrays.items())[:3])
     message = f"{step.name} fails on {step.got}" if step else "reading the sample fails"
     message += f", in {failure.line}" if failure.line else ""
@@ -103,7 +103,7 @@ def _diagnose_step(step: Step, failure: Failure, sample: Sample) -> tuple[str, s
         return misread
     if step.mean and channels not in (None, len(step.mean)) and len(step.mean) > 1 and "channels-first" not in accepts:
         return "normalize-channels", *wrong_channels(step, sample)
-    if step.previous and (got.kind == "None" or (len(step.inputs) > 1 and len(step.previous.inputs) == 1)):
+    if step.previous and (got.kind == "None" or (len(step.previous.outputs) > 1 == len(step.previous.inputs))):
         gave = "None" if got.kind == "None" else f"{len(step.inputs)} values"
         fix = "return the image from it" if got.kind == "None" else f"pick or stack its outputs before {name}"
         return "transform-arity", f"{step.previous} returns {gave}, and {name} needs one image", fix
@@ -219,7 +219,10 @@ def _unstackable(sample: Sample, failure: Failure) -> tuple[str, str]:
 
     path = next((path for path, value in sample.fields.items() if unusable(value)), None)
     if failure.line or path is None:
-        return f"collating fails {'in ' + failure.line if failure.line else 'on these samples'}", "see the note"
+        return (
+            f"collating fails {'in ' + failure.line if failure.line else 'on these samples'}",
+            "check that collate_fn can take what the dataset returns",
+        )
     value, name = sample.fields[path], field_name(path)
     if value.kind == "PIL":
         return f"{name} is still a {value}; no transform converts it to a tensor", "end the transform with ToTensor()"

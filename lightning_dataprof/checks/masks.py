@@ -47,7 +47,7 @@ def _changed_values(scan: Scan, sample: Sample, path: Path) -> Iterator[Finding]
             elif final.whole and _blends(step, key) and (got.levels > 2 or final.levels > 2) and final.levels > 1:
                 message = f"{step.name} interpolates {name} ({step.interpolation or 'not nearest'})"
                 message += ", which invents classes along the borders"
-                fix = "use InterpolationMode.NEAREST for masks, or wrap them in tv_tensors.Mask"
+                fix = "use nearest interpolation for masks, as InterpolationMode.NEAREST and tv_tensors.Mask do"
                 yield Finding("mask-values", "warning", place, message, fix)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -238,6 +239,17 @@ class StepCheck:
             note += f", from {' > '.join([source, *(step.name for step in steps[-5:]), *last])}" if source else ""
         subject = str(path) if problem.code == "label-range" else ""
         return Finding(problem.code, problem.severity, place, problem.message, problem.fix, note, subject=subject)
+
+
+def failed_hook(split: str, batch: Any, error: Exception) -> Iterator[Finding]:
+    """A transform that refuses the batch in a transfer hook. A plain bug in the hook is not ours to explain."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "forward"]
+    text, line = error_text(error), user_line(error)
+    if frames and line and not (isinstance(error, DataProfError) or NOT_ABOUT_DATA.search(text)):
+        given = ", ".join(f"{field_name(path)} {_brief(leaf)}" for path, leaf in list(fields(batch).items())[:3])
+        message = f"{type(frames[-1].f_locals.get('self')).__name__} fails in a transfer hook, on {given}"
+        fix = "give it the dtype and layout that it needs: most take float (N, C, H, W)"
+        yield Finding("transform-input", "error", f"{split} data, {line}", message, fix, text, cause=error)
 
 
 def _are_bytes(x: torch.Tensor) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..findings import Finding
 from ..pipeline.batches import Path, field_name, find_field, leaf_shape
+from ..pipeline.samples import Sample
 from ..pipeline.scan import Scan
 from ..pipeline.values import Value, as_array, kind_of
 
@@ -121,14 +122,17 @@ def sample_contract(expect: Expect, scan: Scan) -> Iterator[Finding]:
     """The contract applied to single samples, where the default collate function tells what batches they make."""
     if not scan.feed.batched or scan.feed.own_collate:
         return
-    for sample in scan.good:
+    breaches: dict[str | int, list[tuple[Sample, str]]] = {}
+    for sample in sorted(scan.good, key=lambda sample: sample.index):
         bound: dict[str, int] = {}
         for key, spec in expect.items():
             path = find_field(sample.fields, key)
             if path is None:
                 yield from batch_contract({key: spec}, sample.fields, scan.feed.split, scan.place(sample))
             elif reason := _sample_breach(spec, sample.fields[path], scan.feed.batch_size, bound):
-                yield _breach(key, scan.place(sample), f"{field_name(path)} {reason}")
+                breaches.setdefault(key, []).append((sample, f"{field_name(path)} {reason}"))
+    for key, found in breaches.items():
+        yield replace(_breach(key, scan.place(found[0][0]), found[0][1]), samples=tuple(str(one) for one, _ in found))
 
 
 def _sample_breach(spec: Spec, value: Value, batch_size: int | None, bound: dict[str, int]) -> str:

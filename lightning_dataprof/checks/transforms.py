@@ -60,7 +60,8 @@ def misnormalized(calls: list[Step]) -> Verdict | None:
         return "normalize-scale", message, fix + offer
     if mean > 2 and 0 <= got.lo < got.hi <= 1.01:
         message = f"{settings} has statistics on the 0..255 scale, but gets values in {got.span}"
-        return "normalize-scale", message, "divide mean and std by 255" + offer
+        fix = "pass max_pixel_value=1" if step.library == "albumentations" else "divide mean and std by 255"
+        return "normalize-scale", message, fix + offer
     if for_unit_range and 0 <= got.lo < got.hi <= 1.01 / 255:
         chain = " and ".join(str(other) for other in step.lineage() if other.gave.hi < other.got.hi / 100)
         message = f"{settings} gets values in {got.span}: they were divided by 255 twice" + (chain and f", by {chain}")

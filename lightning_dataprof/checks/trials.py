@@ -15,10 +15,10 @@ from ..findings import Finding, counted
 from ..pipeline.batches import count_samples
 from ..pipeline.failure import error_text, user_line
 from ..pipeline.feeds import Feed
-from ..pipeline.isolation import Lost, can_fork, isolated_map, portable
+from ..pipeline.isolation import Lost, can_fork, isolated_map, killable, portable
 from ..pipeline.scan import Scan
 from ..pipeline.trace import Tracer
-from .model import Context, StepCheck
+from .model import Context, StepCheck, failed_hook
 from .transforms import misnormalized
 
 LARGEST_COPY = 256 * 2**20  # bytes of weights; a model on the CPU is copied by the fork, at any size
@@ -62,12 +62,20 @@ def typical_trial(scan: Scan, size: int | None = None) -> Trial | None:
     return Trial(f"a {scan.feed.name} batch", scan, indices[:size]) if indices else None
 
 
-def odd_trials(scan: Scan, last_size: int) -> list[Trial]:
+def _last_batch_size(feed: Feed, loader: Any) -> int:
+    """`loader` is the one that will run, in which Lightning may have put a sampler for this rank."""
+    sampler: Any = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    if not (feed.regular and feed.batch_size and hasattr(sampler, "__len__")) or feed.drop_last or feed.assumed:
+        return 0
+    return len(sampler) % feed.batch_size if len(loader) <= feed.most_batches else 0
+
+
+def odd_trials(scan: Scan, loader: Any) -> list[Trial]:
     """The short last batch, samples of another shape, and those with the most extreme labels or with NaN."""
     feed, usual = scan.feed, typical_trial(scan)
     if usual is None:
         return []
-    trials = []
+    trials, last_size = [], _last_batch_size(feed, loader)
     if 0 < last_size < len(usual.indices):
         what = f"the last {feed.name} batch, of {counted(last_size, 'sample')}"
         fix = "make the step work for any batch size" + (", or pass drop_last=True" if feed.split == "train" else "")
@@ -149,11 +157,11 @@ def _attempt_with_control(model: torch.nn.Module, stepper: Stepper) -> Callable[
 
 def _attempt(model: torch.nn.Module, stepper: Stepper, trial: Trial) -> Outcome:
     feed, outcome, tracer = trial.scan.feed, Outcome(), Tracer(detail=True)
-    split, check = trial.split or feed.split, None
+    split, check, batch = trial.split or feed.split, None, None
     try:
         with feed.as_worker():
             batch = feed.fetch(trial.indices) if trial.batch is None else trial.batch
-        with stepper.running(model, split), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with killable(), stepper.running(model, split), torch.no_grad(), torch.compiler.set_stance("force_eager"):
             with tracer.following("the batch transfer hooks"):
                 batch = stepper.prepare(model, feed, split, batch) if trial.batch is None else batch
             passed = trial.control and trial.control.scan.typical
@@ -166,7 +174,8 @@ def _attempt(model: torch.nn.Module, stepper: Stepper, trial: Trial) -> Outcome:
     except Exception as error:
         if "require grad" not in str(error):  # a step that calls backward itself got through its forward pass
             outcome.error, outcome.line = error, user_line(error)
-    outcome.findings = list(check.findings) if check else []
+            outcome.findings += () if check or batch is None else failed_hook(split, batch, error)
+    outcome.findings += check.findings if check else ()
     with contextlib.suppress(IndexError):
         before = next((step for step in trial.scan.traced[0].steps[::-1] if step.mean), None)
         for step in tracer.steps():

@@ -41,6 +41,9 @@ class DeviceClock:
     def interrupt(self) -> None:
         self._last_end = None
 
+    def discard(self) -> None:
+        self._pending.clear()
+
     def stepped(self, host_wait: float) -> None:
         end, marks = self._recorded(), self._marks
         if marks:

@@ -109,6 +109,11 @@ class Meter:
             self.clock.stepped(self.blocked)
         self.blocked = 0.0
 
+    def discard(self) -> None:
+        self.window, self._worst_wait, self._largest = Totals(), 0.0, 0
+        if self.clock is not None:
+            self.clock.discard()
+
     def point(self, ranks: int) -> dict[str, float]:
         """The series for the batches since the last point; empty if there were none."""
         self._lap()

@@ -16,6 +16,7 @@ _RANDOM_BY_NATURE = {
     "AugMix", "AutoAugment", "ColorJitter", "ElasticTransform", "GaussianBlur", "GaussianNoise", "JPEG",
     "ScaleJitter", "TrivialAugmentWide",
 }  # fmt: skip
+_RANDOM_ELSEWHERE = re.compile("^Rand|ColorJi|Affine|Rotate|Noise|Blur|HueSat|Dropout|Elastic|Perspective|Distortion")
 # With p=1 these are plain preprocessing.
 _RANDOM_ONLY_IN_WHETHER = re.compile("Invert|Grayscale|Equalize|Autocontrast|Solarize|Posterize|Sharpness|Flip|Apply")
 _CHANGES_SCALE_OR_TYPE = re.compile("^To|To[A-Z]|Convert|Normalize|Lambda|Linear")
@@ -42,7 +43,8 @@ def is_augmentation(step: Any) -> bool:
     chance = getattr(step, "p", getattr(step, "prob", None)) if library in ("torchvision", *_OTHER_LIBRARIES) else None
     chance = chance if isinstance(chance, (int, float)) else None
     if library in _OTHER_LIBRARIES:
-        return chance is not None and (0 < chance < 1 or (library == "albumentations" and name.startswith("Random")))
+        always = chance == 1 and _RANDOM_ELSEWHERE.search(name) and not _RANDOM_ONLY_IN_WHETHER.search(name)
+        return chance is not None and (0 < chance < 1 or bool(always))
     if library != "torchvision" or not (name.startswith("Rand") or name in _RANDOM_BY_NATURE):
         return False
     if chance == 0 or (chance == 1 and _RANDOM_ONLY_IN_WHETHER.search(name)):

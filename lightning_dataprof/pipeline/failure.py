@@ -58,10 +58,13 @@ def user_line(error: BaseException | None = None, also: Callable[[FrameType], bo
 
 
 def examine(error: BaseException, tracer: Tracer) -> Failure:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    causes = [error]  # a library may wrap the exception of a step in one of its own
+    while causes[-1].__cause__ is not None and len(causes) < 8:
+        causes.append(causes[-1].__cause__)
+    frames = [frame for cause in causes for frame, _ in traceback.walk_tb(cause.__traceback__)]
     calls = [tracer.followed[frame] for frame in frames if frame in tracer.followed]
     datasets = [call for call in calls if call.role == "dataset"]
-    failure = Failure(portable(error) if in_child() else error, error_text(error))
+    failure = Failure(portable(error) if in_child() else error, error_text(causes[-1]))
     failure.line = user_line(error, lambda frame: any(call.frame is frame for call in datasets))
     in_decoder = any(frame.f_code.co_name in ("open", "load") and "PIL" in frame.f_code.co_filename for frame in frames)
     failure.reading = in_decoder or isinstance(error, (OSError, EOFError))

@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 import numbers
+import socket
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from torch.utils.data._utils import worker
 
 from .datasets import Indices, Layout, Part, as_indices, inherits
 from .isolation import Lost, can_fork, heartbeat, in_child, isolated
-from .objects import replaced, reseed
+from .objects import replaced, reseed, walk
 
 _QUICK_SECONDS, _QUICK_DRAWS, _MOST_PASSES = 0.2, 200_000, 200
 
@@ -61,6 +62,7 @@ class Feed:
     @classmethod
     def of(cls, source: Any, split: str = "train") -> Feed:
         """A feed for a loader, or for a bare dataset, list or array."""
+        source = source.to_numpy() if hasattr(source, "iloc") else source  # a DataFrame is indexed by column
         indexed = hasattr(source, "__getitem__") and hasattr(source, "__len__")
         if not indexed or isinstance(source, (data.DataLoader, data.IterableDataset)):
             if not isinstance(source, Iterable):
@@ -71,6 +73,11 @@ class Feed:
     @property
     def uses(self) -> tuple[Any, ...]:
         return (self.dataset, self.collate, self.sampler)
+
+    @functools.cached_property
+    def forkable(self) -> bool:
+        """A child's sockets are cut, and a dataset might take that for missing data."""
+        return can_fork() and not any(isinstance(node, socket.socket) for node in walk(self.uses))
 
     @functools.cached_property
     def known_indices(self) -> Indices | None:
@@ -124,17 +131,23 @@ class Feed:
 
     def _draw_until_settled(self) -> np.ndarray | None:
         length, seen, stale = len(self.dataset), set[int](), 0
+        endless = not hasattr(self.sampler, "__len__") or len(self.sampler) > 10_000 * length  # type: ignore[arg-type]
         for epoch in range(_MOST_PASSES):
             reseed(epoch)
             for sampler in (self.sampler, getattr(self.sampler, "sampler", None)):
                 if hasattr(sampler, "set_epoch"):
                     sampler.set_epoch(epoch)  # type: ignore[union-attr]
             before = len(seen)
-            for index in itertools.islice(itertools.chain.from_iterable(self._one_pass()), 4 * length):
+            last_new = 0
+            for draw, index in enumerate(itertools.chain.from_iterable(self._one_pass())):
                 if not isinstance(index, numbers.Integral):
                     return None
-                seen.add(int(index))
-                heartbeat(len(seen))
+                if index not in seen:
+                    seen.add(int(index))
+                    last_new = draw
+                heartbeat(draw)
+                if len(seen) == length or (endless and draw > 2 * last_new + 20 * length):
+                    break
             stale = stale + 1 if len(seen) == before else 0
             if len(seen) == length or stale >= max(2, epoch // 2 + 1):
                 return as_indices(sorted(seen))
@@ -170,6 +183,7 @@ class Feed:
         if self.batched and hasattr(self.dataset, "__getitems__"):
             return self.loader.collate_fn(self.dataset.__getitems__(list(indices)))
         for index in indices:
+            heartbeat(index)
             reseed(index)
             samples.append(self.dataset[index])
         return self.loader.collate_fn(samples if self.batched else samples[0])

@@ -14,10 +14,11 @@ import select
 import signal
 import stat
 import sys
+import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
@@ -29,6 +30,9 @@ from .objects import preserved
 FORK_IS_SAFE = sys.platform == "linux"  # macOS has fork, but its system libraries do not survive one
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_AT, _STOP, _KILLABLE = range(3)
+_WAIT_SECONDS, _GRACE_SECONDS = 0.2, 10.0
+_stragglers: list[tuple[_Child, threading.Timer]] = []
 _progress: memoryview | None = None  # set in a child only
 
 
@@ -56,9 +60,31 @@ def in_child() -> bool:
 
 
 def heartbeat(index: int) -> None:
-    """Tell the parent which sample a long item has reached."""
+    """Tell the parent which sample is next, or end here if it wants no more."""
     if _progress is not None:
-        _progress[0] = index
+        if _progress[_STOP]:
+            os._exit(0)
+        _progress[_AT] = index
+
+
+@contextlib.contextmanager
+def killable() -> Iterator[None]:
+    """No dataset code runs in here, so the child need not be given time to finish."""
+    if _progress is not None:
+        _progress[_KILLABLE] = True
+    try:
+        yield
+    finally:
+        if _progress is not None:
+            _progress[_KILLABLE] = False
+
+
+def kill_stragglers() -> None:
+    while _stragglers:
+        with contextlib.suppress(IndexError):  # its timer was quicker
+            child, timer = _stragglers.pop()
+            timer.cancel()
+            child.kill()
 
 
 def portable(error: BaseException) -> BaseException:
@@ -107,13 +133,14 @@ def isolated_map(
             if time.monotonic() >= deadline:
                 return
             if isinstance(result, Lost) and position + workers < len(items):
-                children[slot].close()
+                children[slot].kill()
                 children[slot] = _Child(work, items[position + workers :: workers])
     finally:
         for child in children:
-            child.process.kill()
+            child.ask_to_stop()
+        until = time.monotonic() + _WAIT_SECONDS
         for child in children:
-            child.close()
+            child.end(until)
 
 
 def isolated(work: Callable[[], Result], **options: Any) -> Result | Lost:
@@ -125,33 +152,50 @@ class _Child:
     def __init__(self, work: Callable[[Any], Any], items: Sequence[Any]) -> None:
         context = multiprocessing.get_context("fork")
         self.results, sender = context.Pipe(duplex=False)
-        self.progress = memoryview(mmap.mmap(-1, 8)).cast("q")
-        self.progress[0] = -1
+        self.progress = memoryview(mmap.mmap(-1, 24)).cast("q")
+        self.progress[_AT] = -1
         self.process = context.Process(target=_serve, args=(work, items, sender, self.progress), daemon=True)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # fork beside threads: a stuck child is killed
             self.process.start()
         sender.close()
+        self.hangs = False
         self.ready = select.poll()
         self.ready.register(self.results, select.POLLIN)
 
     def receive(self, deadline: float, patience: float) -> Any:
-        since, at = time.monotonic(), self.progress[0]
+        since, at = time.monotonic(), self.progress[_AT]
         while not self.ready.poll(1000 * min(0.25, max(0.0, deadline - time.monotonic()))):
             now = time.monotonic()
-            if self.progress[0] != at:
-                since, at = now, self.progress[0]
+            if self.progress[_AT] != at:
+                since, at = now, self.progress[_AT]
             if now >= deadline or now - since >= patience:
+                self.hangs = now - since >= patience
                 return Lost("", now - since, at if at >= 0 else None)
         try:
             return pickle.loads(self.results.recv_bytes())
         except (EOFError, OSError):
-            self.close()
-            code, at = self.process.exitcode or 0, self.progress[0]
+            self.kill()
+            code, at = self.process.exitcode or 0, self.progress[_AT]
             how = f"signal {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
             return Lost(how, time.monotonic() - since, at if at >= 0 else None)
 
-    def close(self) -> None:
+    def ask_to_stop(self) -> None:
+        """Killed inside `__getitem__`, a child could leave a lock held or a cache file half written."""
+        self.progress[_STOP] = True
+        self.results.close()
+
+    def end(self, until: float) -> None:
+        while self.process.is_alive() and not (self.hangs or self.progress[_KILLABLE]):
+            if time.monotonic() > until:  # it finishes its sample beside the run
+                timer = threading.Timer(_GRACE_SECONDS, kill_stragglers)
+                timer.daemon = True
+                _stragglers.append((self, timer))
+                return timer.start()
+            time.sleep(0.002)
+        self.kill()
+
+    def kill(self) -> None:
         self.process.kill()
         self.process.join()
         self.results.close()
@@ -163,6 +207,7 @@ def _serve(work: Callable[[Any], Any], items: Sequence[Any], sender: Connection,
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.disable()
+    _stragglers.clear()
     gc.freeze()  # else a collection copies every page, and may finalize the parent's objects
     torch.set_num_threads(1)  # OpenMP's threads did not come along
     warnings.simplefilter("ignore")
@@ -172,7 +217,12 @@ def _serve(work: Callable[[Any], Any], items: Sequence[Any], sender: Connection,
             message = pickle.dumps(work(item))  # not the Connection's pickler, which puts tensors in /dev/shm
         except Exception as error:
             message = pickle.dumps(_Raised(portable(error)))
-        sender.send_bytes(message)
+        try:
+            sender.send_bytes(message)
+        except OSError:  # the parent has what it needs, or has gone
+            break
+        if progress[_STOP]:
+            break
     os._exit(0)  # without flushing buffers that belong to the parent
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import glob
 import io
 import random
 import sys
@@ -32,7 +33,15 @@ def library_of(thing: Any) -> str:
 
 
 def is_user_code(code: types.CodeType) -> bool:
-    return not code.co_filename.startswith(_LIBRARY_FOLDERS) and "site-packages" not in code.co_filename
+    return not _is_installed(code.co_filename)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_installed(file: str) -> bool:
+    if file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file:
+        return True
+    homes = (folder for folder in sys.path if folder and file.startswith(folder))  # as after `pip install --target`
+    return any(next(glob.iglob("*.dist-info", root_dir=folder), None) for folder in homes)
 
 
 def walk(*roots: Any) -> Iterator[Any]:
@@ -130,17 +139,30 @@ def set_generator_state(generator: Any, state: Any) -> None:
         (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
 
 
-def _global_generators() -> list[Any]:
-    return [random, np.random, torch.default_generator, *torch.cuda.default_generators]
+class RandomState:
+    """The state of the global generators, and of those that some objects hold."""
+
+    def __init__(self, *holders: Any) -> None:
+        own = [node for node in walk(*holders) if isinstance(node, GENERATORS)]
+        self.generators = [random, np.random, torch.default_generator, *torch.cuda.default_generators, *own]
+        self.states = list(map(generator_state, self.generators))
+
+    @property
+    def current(self) -> bool:
+        return self.states == list(map(generator_state, self.generators))
+
+    def restore(self) -> None:
+        for generator, state in zip(self.generators, self.states):
+            set_generator_state(generator, state)
 
 
-def random_state() -> list[Any]:
-    return [generator_state(generator) for generator in _global_generators()]
-
-
-def set_random_state(states: list[Any]) -> None:
-    for generator, state in zip(_global_generators(), states):
-        set_generator_state(generator, state)
+@contextlib.contextmanager
+def generators_kept(*holders: Any) -> Iterator[None]:
+    before = RandomState(*holders)
+    try:
+        yield
+    finally:
+        before.restore()
 
 
 def reseed(seed: int, private: list[Any] | None = None) -> None:
@@ -160,11 +182,9 @@ def reseed(seed: int, private: list[Any] | None = None) -> None:
 def preserved(*roots: Any) -> Iterator[None]:
     """Undo what reading samples in this process does: to generators, file positions, counters and small caches."""
     with contextlib.ExitStack() as undo:
-        undo.callback(set_random_state, random_state())
+        undo.enter_context(generators_kept(*roots))
         for node in walk(*roots):
-            if isinstance(node, GENERATORS):
-                undo.callback(set_generator_state, node, generator_state(node))
-            elif isinstance(node, io.IOBase):
+            if isinstance(node, io.IOBase):
                 with contextlib.suppress(OSError, ValueError):  # closed, or no file on disk
                     if not node.writable():
                         undo.callback(_seek, node, node.tell())

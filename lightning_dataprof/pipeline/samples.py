@@ -82,13 +82,9 @@ class Reader:
                 sample.unreadable = str(error)
         self._pictured += sample.detailed
         if self._pictured > PICTURED or not (sample.detailed or sample.failure):  # they are most of a record's size
-            for values in (
-                sample.fields,
-                sample.stored,
-                *(side for s in sample.steps for side in (s.inputs, s.outputs)),
-            ):
-                for value in values.values():
-                    value.picture = None
+            sides = [side for step in sample.steps for side in (step.inputs, step.outputs)]
+            for value in [*sample.stored.values(), *(v for side in (sample.fields, *sides) for v in side.values())]:
+                value.picture = None
         return sample
 
     def _traced(self, index: int, detail: bool) -> tuple[Any, Exception | None, Tracer]:

@@ -18,7 +18,7 @@ from .batches import Path, field_name
 from .datasets import file_list, path_in, shuffled, take
 from .failure import Failure, error_text, user_line
 from .feeds import Feed
-from .isolation import Lost, can_fork, isolated, isolated_map, portable
+from .isolation import Lost, isolated, isolated_map, portable
 from .machine import ALONE, Ranks
 from .samples import Reader, Sample
 from .suspects import suspects
@@ -127,16 +127,18 @@ def scan_feed(feed: Feed, seconds: float = math.inf, ranks: Ranks = ALONE) -> Sc
 
 
 def scan_indices(feed: Feed, plan: Sequence[int], detailed: set[int], workers: int, deadline: float) -> Scan:
-    scan = _read(feed, plan, detailed, workers, deadline, fork=True)
+    scan = _read(feed, plan, detailed, workers, deadline, fork=feed.forkable)
     failed = sorted((sample for sample in scan.samples if sample.failure), key=lambda sample: sample.index)
     # Some datasets cannot work in a child: they hold a connection, or tensors on a GPU.
-    if failed and can_fork() and (not feed.workers or not scan.good):
+    if failed and feed.forkable and (not feed.workers or not scan.good):
         (again,) = _read(feed, [failed[0].index], set(), 1, math.inf, fork=False).samples
         if again.failure is None:
             scan = _read(feed, plan, detailed, 1, max(deadline, time.monotonic() + 0.3), fork=False)
         elif not feed.workers:
             failed[0].failure = again.failure  # with its real traceback
-    scan.sure = feed.plain and not feed.unfinished and (can_fork() or not (feed.workers and feed.loader.worker_init_fn))
+    scan.sure = (
+        feed.plain and not feed.unfinished and (feed.forkable or not (feed.workers and feed.loader.worker_init_fn))
+    )
     _confirm_collation(scan, max(deadline, time.monotonic() + 0.5))
     return scan
 
@@ -205,5 +207,5 @@ def _first_bad_batch(feed: Feed, batches: list[list[int]], deadline: float) -> B
                 return BadBatch(batch, Failure(portable(error), error_text(error), user_line(error)))
         return None
 
-    result = isolated(search, uses=feed.uses, deadline=deadline)
+    result = isolated(search, uses=feed.uses, fork=feed.forkable, deadline=deadline)
     return None if isinstance(result, Lost) else result

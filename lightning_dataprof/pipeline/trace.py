@@ -279,7 +279,10 @@ class Tracer:
         if "resample" in local:  # Pillow's own methods
             default = "bicubic" if step.name == "resize" else "nearest"
             step.interpolation = default if local["resample"] is None else Image.Resampling(local["resample"]).name
-        elif (chosen := setting("mode" if step.name == "interpolate" else "interpolation")) is not None:
+        elif (
+            step.library != "albumentations"
+            and (chosen := setting("mode" if step.name == "interpolate" else "interpolation")) is not None
+        ):
             step.interpolation = (
                 Image.Resampling(chosen).name if chosen in range(6) else getattr(chosen, "name", chosen)
             )

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from ..checks.splits import empty_dataset
 from ..findings import Finding
 from ..pipeline.feeds import Feed
-from ..pipeline.objects import random_state, set_random_state
+from ..pipeline.objects import RandomState
 from . import _lightning
 
 
@@ -60,26 +60,26 @@ class Early:
     """What a loader hook returned ahead of its time, and what calling it did to the random state."""
 
     loaders: Any
-    before: list[Any]
-    after: list[Any]
+    before: RandomState
+    after: RandomState | None  # None if it drew nothing
     epoch: int
 
     @classmethod
     def request(cls, trainer: Any, split: str, hook: Callable[[], Any]) -> Early:
-        before = random_state()
+        holder = trainer.datamodule or trainer.lightning_module
+        before = RandomState(holder)
         try:
             with _lightning.in_stage(trainer, split):
-                return cls(hook(), before, random_state(), trainer.current_epoch)
+                return cls(hook(), before, None if before.current else RandomState(holder), trainer.current_epoch)
         finally:
-            set_random_state(before)
+            before.restore()
 
     def hand_over(self, trainer: Any) -> bool:
         """Whether these loaders are just what calling the hook now would give. If so, it is as if it had been."""
-        draws = self.before != self.after
-        if self.epoch != trainer.current_epoch or (draws and random_state() != self.before):
+        if self.epoch != trainer.current_epoch or (self.after and not self.before.current):
             return False
-        if draws:
-            set_random_state(self.after)
+        if self.after:
+            self.after.restore()
         return True
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from ..audit import Audit, Setting
@@ -15,13 +14,13 @@ from ..pipeline.batches import fields
 from ..pipeline.failure import error_text
 from ..pipeline.feeds import Feed
 from ..pipeline.isolation import Lost, isolated
-from ..pipeline.objects import preserved
+from ..pipeline.objects import generators_kept
 from ..pipeline.scan import Scan
-from ..stats.fitting import Fitting, Saved, fill, pinned_in
+from ..stats.fitting import Saved
 from ..stats.normalize import find_normalizers
-from ..stats.result import Stats
 from . import _lightning
 from .loaders import explain_hook_failure, feeds_of
+from .statistics import settle
 from .stepper import LightningStepper
 
 STAGE_SPLITS = {
@@ -39,7 +38,7 @@ def request_feeds(audit: Audit, holder: Any, splits: Sequence[str]) -> list[Feed
     for split in splits:
         if _lightning.overrides(holder, f"{split}_dataloader"):
             try:
-                with preserved():
+                with generators_kept(holder):
                     feeds += feeds_of(split, getattr(holder, f"{split}_dataloader")())
             except Exception as error:  # it may need a Trainer, or another stage
                 audit.add(filter(None, [explain_hook_failure(split, error)]))
@@ -50,21 +49,12 @@ def request_feeds(audit: Audit, holder: Any, splits: Sequence[str]) -> list[Feed
 def examine(audit: Audit, feeds: list[Feed], datamodule: Any, model: Any, kept: Saved, trainer: Any = None) -> Saved:
     """Fill in the statistics, apply the rules, and try the model if there is one. Returns the statistics."""
     stepper = LightningStepper(datamodule, trainer)
-    steps = find_normalizers([feed.uses for feed in feeds], datamodule, model)
-    training = [feed for feed in feeds if feed.split == "train"]
-    if steps and training:
-        fitting = Fitting(training, stepper.past_loader(model, training[0]))
-        saved = fitting.run(steps, kept)
-        audit.add(fitting.findings)
-    else:
-        saved = kept | pinned_in(steps)
-        fill([step for step in steps if step.stats is None], saved)
-    audit.report.stats = {name: Stats.from_dict(stats) for name, stats in saved.items()}
-    if training or all(step.stats for step in steps):
-        audit.examine(feeds, Setting(datamodule, model is not None, stepper.has_hooks(model)))
-    else:
+    saved = settle(audit, feeds, stepper, model, kept)
+    trains = any(feed.split == "train" for feed in feeds)
+    if not (trains or all(step.stats for step in find_normalizers([feed.uses for feed in feeds]))):
         audit.examine_unnormalized(feeds, datamodule)
         return saved
+    audit.examine(feeds, Setting(datamodule, model is not None, stepper.has_hooks(model)))
     scans = [audit.scans[feed.name] for feed in feeds]
     for scan in scans if audit.options.expect else ():
         with audit.protect(f"the contract on {scan.feed.name} batches"):
@@ -102,9 +92,7 @@ def _try_model(audit: Audit, scans: list[Scan], model: Any, stepper: LightningSt
         if usual is None or together or (scan.bad_batch and not feed.assumed):
             audit.unchecked(f"{feed.name} batches against the model: no batch could be made")
             continue
-        whole = len(feed.reachable) if feed.regular and feed.reachable is not None else 0
-        last = 0 if feed.assumed or feed.drop_last else whole % (feed.batch_size or 1)
-        trials += [replace(usual), *odd_trials(scan, last)]
+        trials += [usual, *odd_trials(scan, feed.loader)]
     seconds = audit.options.budget if math.isfinite(audit.options.budget) else _TRIAL_SECONDS
     for trial, outcome in run_trials(model, stepper, trials, time.monotonic() + seconds):
         audit.add(outcome.findings)

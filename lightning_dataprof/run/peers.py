@@ -1,4 +1,4 @@
-"""Tells the other ranks why this one stops, without a collective: they may be inside one of their own."""
+"""Talks to the other ranks through the store. A collective would not do: they may be inside one, or never come."""
 
 from __future__ import annotations
 
@@ -8,14 +8,35 @@ import sys
 import threading
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed
 
 from ..findings import DataProfError, Finding
-from ..pipeline.machine import Ranks
+from ..pipeline.machine import ALONE, Ranks
 
 _POLL_SECONDS, _GRACE_SECONDS, _UNUSED_TAG = 0.25, 2.0, 0xDA7A
+
+
+@contextlib.contextmanager
+def roll_call(trainer: Any, kind: str) -> Iterator[Callable[[], Ranks]]:
+    """Sign in during setup. After Lightning's next barrier, the function yielded says who can be worked with.
+
+    Some scripts add callbacks on rank zero only, and a collective would then wait for ever.
+    """
+    if trainer.world_size == 1 or not torch.distributed.is_initialized():
+        yield lambda: ALONE
+        return
+    store = torch.distributed.distributed_c10d._get_default_store()
+    keys = [f"lightning_dataprof/{kind}/{rank}" for rank in range(trainer.world_size)]
+    store.set(keys[trainer.global_rank], "here")
+    try:
+        yield lambda: Ranks(trainer.global_rank, len(keys), trainer.num_devices) if store.check(keys) else ALONE
+    finally:
+        with contextlib.suppress(RuntimeError):  # the store's host has gone
+            store.delete_key(keys[trainer.global_rank])
 
 
 class Peers:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..audit import Options
 from ..checks import failures
+from ..checks.model import failed_hook
 from ..findings import DataProfError, Finding
 from ..monitor.advice import summarize
 from ..monitor.device import DeviceClock, device_memory
@@ -129,7 +130,13 @@ class ProfiledRun(Run):
         began = time.perf_counter()
         if flow.meter.since is None:
             flow.meter.resume(began)
-        batch = transfer(*args, **kwargs)
+        try:
+            batch = transfer(*args, **kwargs)
+        except (TypeError, ValueError, RuntimeError) as error:
+            with self.audit.protect("explaining a failed transfer hook"):
+                self.audit.add(failed_hook(flow.split, args[0], error))
+            self.audit.settle()
+            raise
         self._transfer = time.perf_counter() - began
         return batch
 
@@ -173,7 +180,7 @@ class ProfiledRun(Run):
         meter.step(self._transfer, seconds)
         self._transfer = 0.0
         if not self._running or self.trainer.sanity_checking:
-            meter.window = Totals()
+            meter.discard()
             return
         step = self._steps[split] = (
             _lightning.logged_step(self.trainer) + 1 if split == "train" else self._steps[split] + 1

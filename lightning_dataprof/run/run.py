@@ -8,17 +8,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch.distributed
-
 from ..audit import Audit, Options, Setting
 from ..findings import DataProfError
 from ..pipeline.feeds import Feed
-from ..pipeline.machine import ALONE, Ranks
+from ..pipeline.isolation import kill_stragglers
 from ..report.report import Report
 from ..stats.fitting import Saved
 from ..stats.normalize import find_normalizers
 from . import _lightning
 from .loaders import Early, built_training_data, explain_hook_failure, feeds_of, is_used
+from .peers import roll_call
 from .statistics import RunStatistics, give_stats, stats_of
 from .stepper import LightningStepper
 
@@ -43,9 +42,8 @@ class Run:
 
     def __init__(self, trainer: Any, options: Options, earlier: Report) -> None:
         self.trainer, self.sources = trainer, _lightning.loader_sources(trainer)
-        distributed = trainer.world_size > 1 and torch.distributed.is_initialized()
-        ranks = Ranks(trainer.global_rank, trainer.world_size, trainer.num_devices) if distributed else ALONE
-        self.audit = Audit(options, earlier.without(self.sources) if "train" not in self.sources else Report(), ranks)
+        report = Report() if "train" in self.sources else earlier.without(self.sources)
+        self.audit = Audit(options, report, silent=not trainer.is_global_zero)
         self.statistics = RunStatistics(trainer, self.audit)
         self.hooks = contextlib.ExitStack()
         self.prepared = False
@@ -64,6 +62,8 @@ class Run:
     def attach(self) -> None:
         self.hook(_lightning.last_call(self.trainer), self._on_teardown)
         self.hook(_lightning.restoring(self.trainer), self._on_restore)
+        self.hooks.callback(kill_stragglers)
+        self._roll_call = self.hooks.enter_context(roll_call(self.trainer, type(self).__name__))
         for split, source in self.sources.items():
             self.hook((source, "dataloader"), self._on_request, split)
 
@@ -139,20 +139,20 @@ class Run:
 
     def prepare(self, feeds: list[Feed]) -> None:
         feeds = sorted(feeds, key=lambda feed: feed.split != "train")
-        with self.audit.protect("finding AutoNormalize"):
+        audit = self.audit
+        audit.ranks = self._roll_call()
+        with audit.protect("finding AutoNormalize"):
             self.statistics.settle(feeds)
-        self.audit.settle()
+        audit.settle()
+        gaps = list(audit.report.not_checked)
         self._examine(feeds)
-        main = next(iter(self.sources))
-        fails_sanity = (
-            self.trainer.num_sanity_val_steps and "train" in self.sources and not self._has_start_hooks("val")
-        )
-        certain = fails_sanity and any(finding.place.startswith("val") for finding in self.audit.report.errors)
-        if not certain and any(map(self._has_start_hooks, self.sources)) and self.audit.withdraw():
-            # Such a hook may be what completes the dataset, so look again once it has run.
+        sanity = self.trainer.num_sanity_val_steps and "train" in self.sources and not self._has_start_hooks("val")
+        certain = sanity and any(finding.place.startswith("val") for finding in audit.report.errors)
+        doubts = audit.ranks.gather(not certain and any(map(self._has_start_hooks, self.sources)))
+        if any(doubts) and audit.withdraw(gaps):  # such a hook may be what completes the dataset: look again after it
             self._doubted = feeds
-            self.hook(_lightning.epoch_start(self.trainer, main), self._after_start_hooks)
-        self.audit.settle()
+            self.hook(_lightning.epoch_start(self.trainer, next(iter(self.sources))), self._after_start_hooks)
+        audit.settle()
 
     def _has_start_hooks(self, split: str) -> bool:
         hooks = (_lightning.hook_name(split, moment) for moment in ("start", "epoch_start"))

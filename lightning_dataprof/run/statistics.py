@@ -34,6 +34,25 @@ def _into_checkpoint(model: Any, checkpoint: dict[str, Any]) -> None:
         write_checkpoint(checkpoint, saved)
 
 
+def settle(audit: Audit, feeds: Sequence[Feed], stepper: LightningStepper, model: Any, kept: Saved) -> Saved:
+    """Fill in every AutoNormalize: from what is pinned, what is `kept`, or else the training feeds."""
+    steps = find_normalizers([feed.uses for feed in feeds], stepper.datamodule, model)
+    before, pinned = [step.stats for step in steps], pinned_in(steps)
+    saved = kept | pinned
+    audit.add(pinned_against(pinned, kept))
+    fill(steps, saved)  # whatever happens next, none keeps values from other weights
+    training = [feed for feed in feeds if feed.split == "train"]
+    if training and not all(step.pinned for step in steps):
+        fitting = Fitting(training, stepper.past_loader(model, training[0]), audit.ranks)
+        fitting.complete(steps, saved)
+        audit.add(fitting.findings)
+    for feed in feeds if before != [step.stats for step in steps] else ():
+        if feed.workers:
+            feed.loader._iterator = None  # persistent workers from before hold a copy of the old values
+    audit.report.stats = {name: Stats.from_dict(stats) for name, stats in saved.items()}
+    return saved
+
+
 class RunStatistics:
     def __init__(self, trainer: Any, audit: Audit) -> None:
         self.trainer, self.audit, self.model = trainer, audit, trainer.lightning_module
@@ -54,34 +73,19 @@ class RunStatistics:
             raise DataProfError([Finding("stats-unavailable", "error", "AutoNormalize", message, fix)])
 
     def settle(self, feeds: Sequence[Feed]) -> None:
-        steps, kept = self._steps(feeds), stats_of(self.model)
-        training = [feed for feed in feeds if feed.split == "train"]
-        fill(steps, kept)  # whatever happens next, none keeps values from other weights
-        if steps and training:
-            past_loader = LightningStepper(self.trainer.datamodule, self.trainer).past_loader(self.model, training[0])
-            fitting = Fitting(training, past_loader, self.audit.ranks)
-            self.saved, self.on_loan = fitting.run(steps, kept), kept
-            self.audit.add(fitting.findings)
+        datamodule, trains = self.trainer.datamodule, any(feed.split == "train" for feed in feeds)
+        kept = ({} if trains else getattr(datamodule, "_stats_by_hand", {})) | stats_of(self.model)
+        self.saved = kept
+        self.saved = settle(self.audit, feeds, LightningStepper(datamodule, self.trainer), self.model, kept)
+        if trains:
+            self.on_loan = kept
             give_stats(self.trainer, self.saved)
-        else:
-            pinned = pinned_in(steps)
-            self.audit.add(pinned_against(pinned, kept))
-            on_purpose = getattr(self.trainer.datamodule, "_stats_by_hand", {})
-            self.saved = on_purpose | kept | pinned
-        self.refill(feeds)
-        self.audit.report.stats = {name: Stats.from_dict(stats) for name, stats in self.saved.items()}
 
     def refill(self, feeds: Sequence[Feed]) -> None:
         """A loader hook may make new transforms each time that it is called."""
-        fill(self._steps(feeds), self.saved or {})
-        for feed in feeds:
-            if feed.workers and find_normalizers(feed.uses):
-                feed.loader._iterator = None  # persistent workers from before hold a copy of the old values
+        fill(find_normalizers([feed.uses for feed in feeds]), self.saved or {})
 
     def give_back(self) -> None:
         """Weights that took no step are not bound to the statistics of a run that failed, or only tuned."""
         if self.on_loan is not None:
             give_stats(self.trainer, self.on_loan)
-
-    def _steps(self, feeds: Sequence[Feed]) -> list[Any]:
-        return find_normalizers([feed.uses for feed in feeds], self.trainer.datamodule, self.model)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ..pipeline.feeds import Feed
 from ..pipeline.isolation import in_child
 from ..pipeline.objects import replaced
 from ..stats.normalize import find_normalizers
+from ..stats.result import unavailable
 from . import _lightning
 
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -22,6 +24,13 @@ TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_af
 
 def _silence(*_: Any, **__: Any) -> None:
     pass
+
+
+def _stand_in(split: str) -> SimpleNamespace:
+    """With no Trainer, answers what transfer hooks usually ask one."""
+    stages = {"training": "train", "validating": "val", "testing": "test", "predicting": "predict"}
+    flags = {flag: split == own for flag, own in stages.items()}
+    return SimpleNamespace(**flags, sanity_checking=False, current_epoch=0, global_step=0)
 
 
 class LightningStepper:
@@ -36,9 +45,13 @@ class LightningStepper:
                 for name in ("log", "log_dict", "print"):
                     stack.enter_context(replaced(model, name, _silence))
                 stack.enter_context(_mode(model, split == "train"))
+            if self.datamodule is not None and not hasattr(self.datamodule, "training_step"):
+                stack.enter_context(replaced(self.datamodule, "trainer", trainer or _stand_in(split)))
             if trainer is not None:
                 stack.enter_context(_lightning.in_stage(trainer, split))
-                if in_child():  # a copy that was made by forking still has its Trainer
+                if in_child():  # where the Trainer is a copy too
+                    if hasattr(model, "training_step"):
+                        model.trainer = trainer
                     trainer.loggers = [_lightning.namespace(trainer, "loggers.logger").DummyLogger()]
             yield
 
@@ -62,8 +75,14 @@ class LightningStepper:
             return model(next(leaf for leaf in fields(batch).values() if isinstance(leaf, torch.Tensor)))
         if _lightning.overrides(model, hook := _lightning.hook_name(split, "batch_start")):
             _call(getattr(model, hook), batch, feed)
-        with self.trainer.precision_plugin.forward_context() if self.trainer else contextlib.nullcontext():
+        with self._precision():
             return _call(getattr(model, _lightning.STEP_HOOKS[split]), batch, feed)
+
+    def _precision(self) -> contextlib.AbstractContextManager[Any]:
+        plugin = self.trainer and self.trainer.precision_plugin
+        if plugin and "mixed" in plugin.precision:  # the plugin's own autocast would touch the GPU
+            return torch.autocast("cpu", torch.bfloat16 if "bf16" in plugin.precision else torch.float16)
+        return plugin.forward_context() if plugin else contextlib.nullcontext()
 
     def past_loader(self, model: Any, feed: Feed) -> dict[str, Any]:
         """How to reach an AutoNormalize that stands past the loader: in a transfer hook, or in the model."""
@@ -71,7 +90,18 @@ class LightningStepper:
         in_model = any(not step.pinned for step in find_normalizers(model))
         if not (in_model or find_normalizers(owners)):
             return {}
-        copy = disposable_copy(model) if in_model else model if model in owners else None
+        copy = model if model in owners else None
+        if in_model:
+            try:
+                hook = _lightning.hook_name("train", "batch_start")
+                if self.trainer and any(_lightning.overrides(callback, hook) for callback in self.trainer.callbacks):
+                    raise RuntimeError(f"a callback's {hook} may alter batches")
+                copy = disposable_copy(model)
+            except Exception as error:
+                if all(step.stats for step in find_normalizers(model)):
+                    return {}
+                message = f"cannot run a copy of the model to reach the AutoNormalize in it ({error})"
+                raise unavailable(message, "move it into the dataset's transform, or pin it with stats=") from error
 
         def downstream(batch: Any) -> None:
             with self.running(copy, "train"), torch.no_grad():

@@ -57,7 +57,6 @@ class ModelWatch:
         self._tried: set[str] = set()
         self._seconds = audit.options.budget * (1 - SCAN_SHARE) * 0.55
         self._next_look = 0.0
-        self._fields: list[Path] | None = None
 
     def try_ahead(self, lane: Lane, later: list[Scan]) -> None:
         """Try this lane's odd batches, and those of the feeds whose first step would come only after training."""
@@ -70,9 +69,7 @@ class ModelWatch:
                 elif scan is not lane.scan and usual and (trial := typical_trial(scan, size=8)):
                     control = replace(usual, split=scan.feed.split)
                     trials.append(replace(trial, control=control, fix=f"prepare {scan.feed.name} as train is prepared"))
-                trials += odd_trials(
-                    scan, _last_batch_size(scan, lane.loader if scan is lane.scan else scan.feed.loader)
-                )
+                trials += odd_trials(scan, lane.loader if scan is lane.scan else scan.feed.loader)
             self._tried.add(scan.feed.name)
         began = time.monotonic()
         share = 1 if lane.feed.split != "val" or self.trainer.state.fn != "fit" else 0.4
@@ -172,7 +169,7 @@ class ModelWatch:
         altered = self.stepper.has_hooks(self.model) or _lightning.anyone_overrides(self.trainer, hook) is not None
         direct = lane.scan.sure and feed.batched and not (feed.own_collate or altered or self._passed_trial(feed.name))
         train = self.audit.scans.get("train")
-        passed = self._fields or (list(train.typical[0].fields) if train and train.typical else None)
+        passed = list(train.typical[0].fields) if train and train.typical else None
         context = Context(
             lane.scan, fetched.weight.samples if fetched else 0, list(fetched.indices) if fetched else [], direct
         )
@@ -258,11 +255,3 @@ class ModelWatch:
             place = ", ".join(filter(None, [scan.place(), *names[:1], user_line(error)]))
             fix = "make the step work for this shape, or keep such batches out, as drop_last=True does for the last"
             self.audit.add([Finding("odd-batch", "error", place, message, fix, text, cause=error)])
-
-
-def _last_batch_size(scan: Scan, loader: Any) -> int:
-    feed = scan.feed
-    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-    if not (feed.regular and feed.batch_size and hasattr(sampler, "__len__")) or feed.drop_last:
-        return 0
-    return len(sampler) % feed.batch_size if len(loader) <= feed.most_batches else 0  # type: ignore[arg-type]

@@ -27,7 +27,6 @@ def compute_stats(
     field: int | str | None = None,
     channel_axis: Axis = "auto",
     nodata: float | None = None,
-    seed: int = 0,
     max_samples: int = 1_000_000,
     workers: int | None = None,
 ) -> Stats:
@@ -41,7 +40,6 @@ def compute_stats(
         field: A position or key in the sample; nested keys are joined by dots. By default, the first array or image.
         channel_axis: The axis of one sample that holds its channels. None pools all values; "auto" infers it.
         nodata: A value to leave out, such as -9999 or NaN.
-        seed: For the order of reading and for random steps.
         max_samples: Give up on a stream with no length that has not ended or settled by then.
         workers: How many processes read; by default, one per core. The result does not depend on it.
 
@@ -50,7 +48,7 @@ def compute_stats(
     """
     check_tolerance(tolerance)
     feed = Feed.of(data)
-    job = Job(feed, split_of(feed), None, 0, field, channel_axis, nodata, tolerance, seed, max_samples)
+    job = Job(feed, split_of(feed), None, 0, field, channel_axis, nodata, tolerance, max_samples)
     stats = estimate(replace(job, workers=workers, isolate=False)).stats()
     for finding in constant_channels(stats, "statistics"):
         warnings.warn(str(finding), DataProfWarning, stacklevel=2)

@@ -88,7 +88,7 @@ def together(ranks: Ranks, work: Callable[[], Result]) -> list[Result]:
 
 
 class Fitting:
-    """Computes what is not `kept` already, for the AutoNormalize steps that the training feeds reach."""
+    """Computes what is not saved already, for the AutoNormalize steps that the training feeds reach."""
 
     def __init__(self, feeds: Sequence[Feed], past_loader: dict[str, Any], ranks: Ranks = ALONE) -> None:
         self.ranks, self.findings = ranks, list[Finding]()
@@ -96,19 +96,12 @@ class Fitting:
         self.jobs = [job for job in jobs if find_normalizers(job.uses)]
         self.trained = find_normalizers([job.uses for job in self.jobs])
 
-    def run(self, steps: Sequence[AutoNormalize], kept: Saved) -> Saved:
+    def complete(self, steps: Sequence[AutoNormalize], saved: Saved) -> None:
         pinned = pinned_in(steps)
-        self.findings += pinned_against(pinned, kept)
-        saved = kept | pinned
-        fill(steps, saved)
         if wanted := {step.name for step in self.trained} - pinned.keys():
             # With every value at hand, only a warning is at stake.
-            with (
-                contextlib.suppress(DataProfError) if wanted <= saved.keys() else contextlib.nullcontext(),
-                _as_finding(),
-            ):
+            with contextlib.suppress(*[DataProfError] * (wanted <= saved.keys())), _as_finding():
                 self._fit(steps, saved, pinned)
-        return saved
 
     def _fit(self, steps: Sequence[AutoNormalize], saved: Saved, pinned: Saved) -> None:
         def look() -> list[dict[str, int]]:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..pipeline.datasets import as_indices, shuffled, take
-from ..pipeline.isolation import Lost, can_fork, isolated, isolated_map
+from ..pipeline.isolation import Lost, isolated, isolated_map
 from .cache import CacheEntry
 from .job import Estimate, Job
 from .moments import Moments, Rows, error_bound, spread_sums
@@ -31,7 +31,11 @@ class IndexedPass:
     def __init__(self, job: Job) -> None:
         self.job, self.look = job, survey(job)
         if self.look.rows is None:
-            raise unavailable("the samples read are all None", "leave them out of the dataset", job.place)
+            raise unavailable(
+                "the samples tried give no values",
+                "leave out None samples, and cache none past AutoNormalize",
+                job.place,
+            )
         self.reader, self.plain = self.look.reader, Moments.of(self.look.rows)
         leaves = [part.dataset for part in job.feed.layout.parts(job.indices)]
         self.sampling = job.tolerance > 0 and len(job.indices) > READ_WHOLE and not all(map(in_memory, leaves))
@@ -60,7 +64,7 @@ class IndexedPass:
 
     def estimate(self) -> Estimate:
         # Only where every line of code involved is known can a key cover all that matters.
-        settings = [self.sampling and (self.job.tolerance, self.job.seed), *(f.settings for f in self.folders)]
+        settings = [self.sampling and self.job.tolerance, *(f.settings for f in self.folders)]
         entry = CacheEntry(self.job, settings, self._order) if self.all_folders else None
         cached = self.job.ranks.gather(entry.load(self.reader.axis) if entry else None)
         if cached[0] is not None and all(cached):
@@ -72,7 +76,7 @@ class IndexedPass:
 
     def _order(self, positions: range) -> np.ndarray:
         indices = self.job.indices
-        return take(indices, shuffled(len(indices), positions, self.job.seed) if self.sampling else positions)
+        return take(indices, shuffled(len(indices), positions) if self.sampling else positions)
 
     def _rows(self, chosen: np.ndarray, seed: int, shortcuts: dict[int, Shortcut]) -> tuple[Any, int]:
         reader, feed = self.reader, self.job.feed
@@ -104,7 +108,7 @@ class IndexedPass:
                 for start in range(0, len(numbers), 64):
                     yield from pool.map(self._chunk, numbers[start : start + 64])
             return
-        if not job.isolate and workers > 1 and can_fork() and seconds * len(job.indices) > _WORTH_A_FORK:
+        if not job.isolate and workers > 1 and job.feed.forkable and seconds * len(job.indices) > _WORTH_A_FORK:
             fork = self.all_folders or self._works_in_a_child()
         options = {"uses": job.uses, "workers": workers, "fork": fork, "patience": 60 + 20 * seconds}
         for _, result in isolated_map(self._chunk, numbers, **options):  # type: ignore[arg-type]

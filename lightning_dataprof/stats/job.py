@@ -29,7 +29,6 @@ class Job:
     channel_axis: Axis = "auto"
     nodata: float | None = None
     tolerance: float = 0.01
-    seed: int = 0
     max_samples: int = 1_000_000  # of a stream with no length
     downstream: Callable[[Any], Any] | None = None  # what is done to a batch after collating
     holders: tuple[Any, ...] = ()  # what `downstream` uses

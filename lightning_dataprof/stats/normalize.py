@@ -18,7 +18,7 @@ from ..pipeline.values import describe, kind_of
 from .axes import Axis, resolve_axis
 from .result import DEFAULT_NAME, Stats, unavailable
 
-Tap = Callable[["AutoNormalize", Any], bool]
+Tap = Callable[["AutoNormalize", Any], Any]
 _tap: Tap | None = None
 
 WAYS_OUT = (
@@ -78,8 +78,9 @@ class AutoNormalize(v2.Transform):
             return inpt
         if not isinstance(inpt, (torch.Tensor, np.ndarray)):
             raise self._wrong_type(inpt)
-        if _tap is not None and _tap(self, inpt):
-            return inpt
+        return self.normalize(inpt) if _tap is None else _tap(self, inpt)
+
+    def normalize(self, inpt: Any) -> Any:
         if self.stats is None:
             message = f"{self} has no statistics. Only fit computes them, with DataProfiler or DataProfMixin, for an "
             raise unavailable(message + "AutoNormalize of this name that training samples reach", WAYS_OUT)
@@ -109,7 +110,7 @@ class AutoNormalize(v2.Transform):
         return (channels, *[1] * (-axis - 1))
 
     def _wrong_type(self, leaf: Any) -> DataProfError:
-        message, fix = f"{self} got {describe(leaf)} but needs a tensor", "put ToTensor() or v2.ToImage() before it"
+        message, fix = f"{self} got {describe(leaf)} but needs a tensor", "convert it first: ToTensor() for an image"
         return DataProfError([Finding("transform-input", "error", "AutoNormalize", message, fix)])
 
     def extra_repr(self) -> str:
@@ -133,13 +134,16 @@ def find_normalizers(*roots: Any) -> list[AutoNormalize]:
     return [node for node in walk(*roots) if isinstance(node, AutoNormalize)]
 
 
-def pass_unfilled(step: AutoNormalize, _: Any) -> bool:
-    return step.stats is None
+def pass_unfilled(step: AutoNormalize, value: Any) -> Any:
+    if step.stats is not None:
+        return step.normalize(value)
+    floating = value * 1.0  # as later steps expect
+    return tv_tensors.wrap(floating, like=value) if isinstance(value, tv_tensors.TVTensor) else floating
 
 
 @contextlib.contextmanager
 def tapped(tap: Tap) -> Iterator[None]:
-    """Show `tap` whatever reaches an AutoNormalize. Where it returns True, the value passes unchanged."""
+    """Let `tap` stand in for every AutoNormalize."""
     global _tap
     before, _tap = _tap, tap
     try:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
+import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from ..findings import DataProfError, Finding
 from ..pipeline.augmentations import find_augmentations, switched_off
 from ..pipeline.batches import Path, fields, find_field
-from ..pipeline.isolation import heartbeat
+from ..pipeline.isolation import heartbeat, in_child
 from ..pipeline.objects import GENERATORS, reseed, walk
 from ..pipeline.values import as_array, describe
 from .axes import resolve_axis
@@ -44,8 +48,8 @@ class Visit:
     name: str
     step: int
     value: Any
-    batched: bool
-    original: Any  # `value` may be a copy
+    chained: bool  # what it was given came out of an earlier call
+    batched: bool = False
 
     @property
     def channels(self) -> int:
@@ -63,8 +67,12 @@ class PlainReader:
         self._augmentations = find_augmentations(job.uses) if job.leave_out else []
         self._generators = [node for node in walk(job.uses) if isinstance(node, GENERATORS)]
         self._visits: list[Visit] = []
+        self._outputs: list[tuple[str, Any]] = []
+        self._unnormalized = False  # the sample being made has passed an AutoNormalize untouched
+        self._guards_files = False
+        self._batched_past_loader: bool | None = None
         batches = not job.feed.batched if job.feed.is_loader else type(job.feed.loader).__name__.endswith("Loader")
-        self._batched = self._items_are_batches = job.feed.stream and batches
+        self._items_are_batches = job.feed.stream and batches
         self._simple = not (job.feed.own_collate or self._items_are_batches)
 
     @contextlib.contextmanager
@@ -72,19 +80,36 @@ class PlainReader:
         """Seeded by the chunk, so that the result does not depend on who reads it."""
         tap = pass_unfilled if self.job.name is None else self._tap
         worker = contextlib.nullcontext() if self.feed.stream else self.feed.as_worker()
+        if self.job.name is not None and in_child() and not self._guards_files:
+            self._guard_files()
         with worker, switched_off(self._augmentations), tapped(tap), np.errstate(all="ignore"):
-            reseed(self.job.seed * 1_000_003 + seed, self._generators)
+            reseed(seed, self._generators)
             yield
 
-    def _tap(self, step: AutoNormalize, value: Any) -> bool:
+    def _guard_files(self) -> None:
+        """A dataset that caches its samples on disk must not keep one that we let through unnormalized."""
+
+        def refuse() -> Any:
+            if self._unnormalized:
+                raise _Reached
+
+        self._guards_files, writer = True, torch.serialization._open_zipfile_writer  # torch.save opens files in C++
+        sys.addaudithook(lambda event, args: refuse() if event == "open" and args[2] & os.O_ACCMODE else None)
+        vars(torch.serialization)["_open_zipfile_writer"] = lambda *args: refuse() or writer(*args)
+
+    def _tap(self, step: AutoNormalize, value: Any) -> Any:
         if self.job.name in (EVERY_NAME, step.name):
             last = len(self._visits) + 1 == self.job.visits
             kept = value if last else value.copy() if isinstance(value, np.ndarray) else value.clone()
-            self._visits.append(Visit(step.name, id(step), kept, self._batched, value))
+            self._visits.append(
+                Visit(step.name, id(step), kept, any(value is out and name == step.name for name, out in self._outputs))
+            )
             if last:
                 raise _Reached
-            return True
-        return step.stats is None
+        self._unnormalized |= step.stats is None and not self.feed.stream
+        output = pass_unfilled(step, value)
+        self._outputs.append((step.name, output))
+        return output
 
     def attempt(self, read: Callable[[Any], list[Any]], index: int, make: Callable[[], Any]) -> list[Any]:
         heartbeat(index)
@@ -98,21 +123,44 @@ class PlainReader:
 
     def visits(self, make: Callable[[], Any]) -> list[Visit]:
         """Make one sample, and pass it on until the AutoNormalize has been reached."""
-        self._visits, self._batched = [], self._items_are_batches
+        self._unnormalized = False
+        visits, item = self._during(make)
+        for visit in visits if self._items_are_batches else ():
+            visit.batched = any(getattr(leaf, "shape", 0) == visit.value.shape for leaf in fields(item).values())
+            visit.batched = visit.batched and self._is_batch(visit.value)
+        wanted = self.job.name == EVERY_NAME or len(visits) < max(self.job.visits, 1)
+        if not (wanted and item is not None and (self.feed.own_collate or self.job.downstream)):
+            return visits
+        pair = [copy.deepcopy(item) for _ in range(2)] if self._batched_past_loader is None else []
+        later, _ = self._during(lambda: self._pass_on([item]))
+        if later and pair and self.feed.batched:  # there it may be called on the batch, or sample by sample
+            doubled, _ = self._during(lambda: self._pass_on(pair))
+            self._batched_past_loader = doubled[0].value.shape != later[0].value.shape
+        for visit in later:
+            visit.batched = bool(self._batched_past_loader) if self.feed.batched else self._is_batch(visit.value)
+        return visits + later
+
+    def _during(self, work: Callable[[], Any]) -> tuple[list[Visit], Any]:
+        self._visits, self._outputs = [], []
         try:
-            item = make()
-            wanted = self.job.name == EVERY_NAME or len(self._visits) < max(self.job.visits, 1)
-            if wanted and item is not None and (self.feed.own_collate or self.job.downstream):
-                self._batched = True
-                batch = self.feed.loader.collate_fn([item]) if self.feed.batched else item
-                if self.job.downstream is not None:
-                    self.job.downstream(batch)
+            return self._visits, work()
         except _Reached:
-            pass
+            return self._visits, None
         except Exception:
-            if not self._visits:  # later steps may well fail on what is not normalized yet
+            # Later steps may well fail on what is not normalized yet, but a stream does not go on after that.
+            if not self._visits or self.feed.stream:
                 raise
-        return self._visits
+            return self._visits, None
+
+    def _pass_on(self, items: list[Any]) -> None:
+        batch = self.feed.loader.collate_fn(items) if self.feed.batched else items[0]
+        if self.job.downstream is not None:
+            self.job.downstream(batch)
+
+    def _is_batch(self, leaf: Any) -> bool:
+        """A loader that does not batch may deliver batches or samples; one picture is known by its shape."""
+        picture = describe(leaf).chw
+        return not (picture and picture[0] in (1, 3, 4) and np.ndim(leaf) == 3)
 
     def arrays(self, make: Callable[[], Any]) -> list[np.ndarray]:
         """The values of one item: one array, or several for several views, crops or a ready-made batch."""
@@ -129,9 +177,10 @@ class PlainReader:
                 self._simple = False
         if item is not None and self.feed.own_collate:
             item = self.feed.loader.collate_fn([item])
-        return (
-            [] if item is None else self._unbatched(self._pick(item), self.feed.own_collate or self._items_are_batches)
-        )
+        if item is None:
+            return []
+        leaf = self._pick(item)
+        return self._unbatched(leaf, self.feed.own_collate or (self._items_are_batches and self._is_batch(leaf)))
 
     def _pick(self, item: Any) -> Any:
         leaves, wanted = fields(item), self.job.field

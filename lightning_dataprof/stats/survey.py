@@ -19,7 +19,7 @@ from ..pipeline.augmentations import find_augmentations
 from ..pipeline.datasets import Indices, take
 from ..pipeline.failure import error_text, user_line
 from ..pipeline.feeds import Feed
-from ..pipeline.isolation import Lost, can_fork, in_child, isolated, portable
+from ..pipeline.isolation import Lost, in_child, isolated, portable
 from ..pipeline.scan import PATIENCE, named, scan_indices
 from .job import Job
 from .moments import Rows
@@ -66,14 +66,14 @@ def caught(work: Callable[[], Result]) -> Result | SampleError:
 def _carefully(job: Job, work: Callable[[], Result]) -> tuple[Result, bool]:
     """Do `work` in a child if the job asks for that and the dataset allows it; also say whether it was done there."""
     feed = job.feed
-    if job.isolate and can_fork():
-        result = isolated(lambda: caught(work), uses=job.uses, patience=60 if feed.stream else PATIENCE)
+    if job.isolate and feed.forkable:
+        result = isolated(lambda: caught(work), uses=job.uses, patience=60)
         if not isinstance(result, (Lost, SampleError)):
             return result, True
         if feed.stream or (isinstance(result, Lost) and (result.died or result.at != job.indices[0])):
             raise explain(job, result)
     elif job.isolate and feed.stream:
-        message = "a stream can be read without using it up only in a forked child, which this platform lacks"
+        message = "a stream can be read without using it up only in a forked child: on Linux, and if it holds no socket"
         raise unavailable(message, "compute the values once and pin them: AutoNormalize(stats=compute_stats(stream))")
     result = isolated(lambda: caught(work), uses=job.uses, fork=False)
     if isinstance(result, (Lost, SampleError)):
@@ -115,14 +115,15 @@ def names_reached(job: Job) -> dict[str, int]:
         with reader.reading(0):
             for index, make in itertools.islice(makers(feed, chosen), 2 if feed.stream else None):
                 visits = reader.attempt(reader.visits, index, make)
-                found.append([(visit.name, visit.step, id(visit.original), visit.channels) for visit in visits])
+                found.append([(visit.name, visit.step, visit.chained, visit.channels) for visit in visits])
         return found
 
     counts: dict[str, set[int]] = {}
     for visits in _carefully(job, look)[0]:
         for name in dict.fromkeys(visit[0] for visit in visits):
             _, steps, sources, channels = zip(*(visit for visit in visits if visit[0] == name))
-            if not feed.stream and (len(set(steps)) > 1 or len(set(channels)) > 1 or len(set(sources)) < len(sources)):
+            again = len(set(channels)) > 1 or (not feed.stream and any(sources))
+            if len(set(steps)) > 1 or again:
                 message = f"one sample passes AutoNormalize {name!r} twice: on different fields, or in one chain"
                 raise unavailable(message, "remove one, or give each its own name=; for two views, share one instance")
             counts.setdefault(name, set()).add(len(steps))
