@@ -101,11 +101,11 @@ def start_costs():
             flush=True,
         )
     folder = ImageFolder(photos("usual", 0), resize)
-    normalized = ImageFolder(folder.root, T.Compose([resize, AutoNormalize()]))
+    normalized = DataLoader(ImageFolder(folder.root, T.Compose([resize, AutoNormalize()])), 4, shuffle=True)
     seconds = side_by_side({
         "check": lambda: check(DataLoader(folder, 32, shuffle=True)),
         "epoch": lambda: sum(1 for _ in DataLoader(folder, 32, num_workers=2)),
-        "auto": lambda: trainer(DataProfiler(verbose=False), max_steps=1).fit(StandIn(), DataLoader(normalized, 4, True)),
+        "auto": lambda: trainer(DataProfiler(verbose=False), max_steps=1).fit(StandIn(), normalized),
     }, rounds=1)  # fmt: skip
     print(f"3,000 JPEG: check() {seconds['check']:.1f} s, one loader pass {seconds['epoch']:.1f} s, ", end="")
     print(f"and the start of a fit with AutoNormalize {seconds['auto']:.1f} s")

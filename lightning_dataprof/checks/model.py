@@ -243,7 +243,7 @@ class StepCheck:
 
 def failed_hook(split: str, batch: Any, error: Exception) -> Iterator[Finding]:
     """A transform that refuses the batch in a transfer hook. A plain bug in the hook is not ours to explain."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "forward"]
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name.endswith("forward")]
     text, line = error_text(error), user_line(error)
     if frames and line and not (isinstance(error, DataProfError) or NOT_ABOUT_DATA.search(text)):
         given = ", ".join(f"{field_name(path)} {_brief(leaf)}" for path, leaf in list(fields(batch).items())[:3])

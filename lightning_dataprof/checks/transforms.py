@@ -41,7 +41,8 @@ def misnormalized(calls: list[Step]) -> Verdict | None:
     mean, std, settings = float(np.mean(step.mean)), float(np.mean(step.std)), _settings(step)
     for_unit_range = 0.02 < mean < 0.98 and 0.01 < std < 0.7
     earlier = next((other for other in step.lineage() if other.mean and other.gave.lo < 0), None)
-    if for_unit_range and got.lo < 0 and (earlier or (got.lo < -0.5 and got.std > 1.5 * std and got.peak < 20)):
+    looks_normalized = for_unit_range and got.lo < -0.5 and got.std > 1.5 * std and got.peak < 20
+    if got.lo < 0 and (looks_normalized or (earlier and (for_unit_range or earlier.mean == step.mean))):
         culprit = f"{earlier} of {earlier.owner} has" if earlier else "they look as if something has"
         message = f"{step.name} is applied to values in {got.span}: {culprit} already normalized them"
         return "normalized-twice", message, "normalize once: remove one of the two"

@@ -178,7 +178,7 @@ def _attempt(model: torch.nn.Module, stepper: Stepper, trial: Trial) -> Outcome:
     outcome.findings += check.findings if check else ()
     with contextlib.suppress(IndexError):
         before = next((step for step in trial.scan.traced[0].steps[::-1] if step.mean), None)
-        for step in tracer.steps():
+        for step in tracer.steps() if check else ():
             step.previous = step.previous or before
             if verdict := misnormalized([step]):
                 place = f"{trial.scan.place()}, {step} in on_before_batch_transfer or on_after_batch_transfer"

@@ -166,7 +166,7 @@ class Tracer:
 
     def _classify(self, frame: FrameType, top: Call | None) -> Call | None:
         code = frame.f_code
-        method = code.co_name in ("__call__", "forward")
+        method = code.co_name in ("__call__", "forward") or code.co_name.endswith(".forward")  # kornia renames it
         direct = top is not None and frame.f_back is top.frame
         if not (method or direct or code.co_name == "__getitem__" or is_user_code(code)):
             return None
@@ -196,7 +196,7 @@ class Tracer:
         data = [item for item in arguments[method:] if _is_data(item)]
         named = {key: item for key, item in local.get(keywords or "", {}).items() if _is_data(item)}
         number = next((n for n, sibling in enumerate(siblings or (), 1) if sibling is callee), None)
-        if not (data or named or number):
+        if not (data or named or number or (method and members(callee) and arguments[1:])):
             return None
         given = named or (data[0] if len(data) == 1 else tuple(data) or arguments[method:][0])
         role = "function" if callee is None else "container" if members(callee) is not None else "step"
