@@ -202,7 +202,11 @@ class Audit:
             lambda: values.constant_input(scan),
             lambda: values.scale_outliers(scan),
             lambda: splits.class_mapping(feed, train.feed if train else None),
-            lambda: workers.generator_copied(feed) if scan.good and feed.split == "train" else (),
+            lambda: (
+                workers.generator_copied(feed, min(self.options.budget / 8, 10))
+                if scan.good and feed.split == "train"
+                else ()
+            ),
             lambda: splits.unshuffled(scan) if feed.split == "train" and not setting.overfitting else (),
         ]
         if train is not None and feed.split != "train":
@@ -222,7 +226,11 @@ class Audit:
         report.memory[key], report.speed[key], report.steps[key] = forecast(scan), sample_cost(scan), step_rows(scan)
         self.add(memory_limits(feed, report.memory[key], self.ranks))
         if feed.reachable is None:
-            why = "a stream is never read ahead" if feed.stream else "its sampler does not yield integer indices"
+            why = (
+                "a stream is never read ahead"
+                if feed.stream
+                else "its sampler is slow, or does not yield integer indices"
+            )
             self.unchecked(f"{name} samples and transforms: {why}; batches are watched as they flow")
             return
         report.read[name] = (read, total := len(feed.reachable))

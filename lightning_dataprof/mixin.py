@@ -30,15 +30,17 @@ class DataProfMixin:
     the first loader request. Without one, it is done when ``setup`` ends.
 
     Attributes:
-        expect: Maps batch fields to a `Spec`. Set this and the next two on the class or the instance.
+        expect: Maps batch fields to a `Spec`. Set this and the next three on the class or the instance.
         fail_on: Which findings raise: "error", "warning" or "never". A `DataProfiler`'s own setting comes first.
         ignore: Codes of findings to drop.
+        budget: The most seconds that the checks take. A `DataProfiler`'s own setting comes first.
         report: What was found.
     """
 
     expect: Expect | None = None
     fail_on: FailOn = "error"
     ignore: Sequence[str] = ()
+    budget: float = Options.budget
     _takes_report = True
     _dataprof_busy = False
 
@@ -59,7 +61,7 @@ class DataProfMixin:
         return self.report.stats.get(DEFAULT_NAME)
 
     def _dataprof_options(self) -> Options:
-        return Options.of(self.expect, self.fail_on, self.ignore, Options.budget)
+        return Options.of(self.expect, self.fail_on, self.ignore, self.budget)
 
     def _running_trainer(self) -> Any:
         trainer = getattr(self, "trainer", None)

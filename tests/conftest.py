@@ -20,6 +20,7 @@ def own_folders(tmp_path, monkeypatch):
     for leftover in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         monkeypatch.setenv(leftover, "0")
         monkeypatch.delenv(leftover)
+    monkeypatch.setattr("lightning_dataprof.DataProfMixin.budget", 60)  # a busy machine must read as much
     torch.manual_seed(0)
 
 

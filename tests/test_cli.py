@@ -126,7 +126,7 @@ def test_a_config_of_the_users_own_saved_on_windows(encoding, capsys):
 def test_the_callback_in_the_users_own_cli_round_trips():
     Path("own.py").write_text(OWN_CODE)
     options = ["--trainer.callbacks.fail_on=warning", "--trainer.callbacks.ignore=[input-scale]", *SMALL[1:]]
-    options += ["--trainer.callbacks.expect={0: {shape: B 4, dtype: float32}}"]
+    options += ["--trainer.callbacks.budget=60", "--trainer.callbacks.expect={0: {shape: B 4, dtype: float32}}"]
     printed = python(
         "own.py", "fit", "--trainer.callbacks+=lightning_dataprof.DataProfiler", *options, "--print_config"
     )

@@ -80,7 +80,7 @@ def unseen_labels(scan: Scan, train: Scan, path: Path) -> Iterator[Finding]:
     own, trained = ([value.lo for value in one.column(path) if np.prod(value.shape) == 1] for one in (scan, train))
     classes = set(trained)
     unseen = [label for label in own if label not in classes]
-    if len(trained) >= 10 * len(classes) > 0 and len(unseen) > len(own) / 2 > 4:
+    if len(trained) >= 10 * len(classes) > 10 and len(unseen) > len(own) / 2 > 4:
         message = f"{len(unseen)} of {len(own)} {scan.feed.name} samples have labels never seen in train, such as "
         fix = "shuffle or stratify before splitting, and use one label mapping for every split"
         yield Finding("class-mapping", "warning", scan.place(), f"{message}{unseen[0]:g}", fix)

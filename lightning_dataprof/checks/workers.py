@@ -17,10 +17,10 @@ from ..pipeline.isolation import Lost, can_fork, isolated_map
 from ..pipeline.objects import GENERATORS, generator_state, is_user_code, walk
 from ..pipeline.values import as_array, digest
 
-_WATCHED_BATCHES, _WATCHED_BYTES, _SECONDS = 256, 64 * 2**20, 0.5
+_WATCHED_BATCHES, _WATCHED_BYTES = 256, 64 * 2**20
 
 
-def generator_copied(feed: Feed) -> Iterator[Finding]:
+def generator_copied(feed: Feed, seconds: float) -> Iterator[Finding]:
     """Act as two workers in turn, and see whether a generator of the dataset's own does the same in both."""
     if feed.workers < 2 or not feed.parts or not can_fork():
         return
@@ -36,7 +36,7 @@ def generator_copied(feed: Feed) -> Iterator[Finding]:
                 states.append([generator_state(generator) for generator in generators])
         return list(zip(*states))
 
-    both = [r for _, r in isolated_map(states_as, [0, 1], uses=(), workers=2, deadline=time.monotonic() + _SECONDS)]
+    both = [r for _, r in isolated_map(states_as, [0, 1], uses=(), workers=2, deadline=time.monotonic() + seconds)]
     if len(both) < 2 or isinstance(both[0], Lost) or isinstance(both[1], Lost):
         return
     for generator, first, second in zip(generators, both[0], both[1]):

@@ -104,7 +104,7 @@ class Feed:
                     break
             return batches
 
-        return self._from_sampler(draw, deadline=time.monotonic() + 2 * _QUICK_SECONDS)
+        return self._from_sampler(draw, deadline=time.monotonic() + 10 * _QUICK_SECONDS)
 
     @functools.cached_property
     def reachable(self) -> Indices | None:

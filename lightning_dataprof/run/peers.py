@@ -67,12 +67,17 @@ class Peers:
                 )
                 nothing.wait(timedelta(milliseconds=1))  # type: ignore[union-attr]
 
-    def _listen(self) -> None:
+    def poll(self) -> list[Finding]:
         with contextlib.suppress(RuntimeError):  # the store's host has gone
-            while not self._store.check([self._key]):
-                if self._closed.wait(_POLL_SECONDS):
-                    return
-            self.findings = [Finding(*told) for told in json.loads(self._store.get(self._key))]
+            if not self.findings and self._store.check([self._key]):
+                self.findings = [Finding(*told) for told in json.loads(self._store.get(self._key))]
+        return self.findings
+
+    def _listen(self) -> None:
+        while not self.poll():
+            if self._closed.wait(_POLL_SECONDS):
+                return
+        with contextlib.suppress(RuntimeError):
             if not self._closed.wait(2 * _GRACE_SECONDS):  # stuck in a collective that the other rank will never join
                 print(DataProfError(self.findings), file=sys.stderr, flush=True)
                 torch.distributed.distributed_c10d._abort_process_group()

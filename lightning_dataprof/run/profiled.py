@@ -225,7 +225,7 @@ class ProfiledRun(Run):
         return result
 
     def _explain(self, error: Exception) -> Exception:
-        if self.peers is not None and self.peers.findings and not isinstance(error, DataProfError):
+        if self.peers is not None and not isinstance(error, DataProfError) and self.peers.poll():
             error = DataProfError(self.peers.findings)
         lane = next(
             (flow.failure[1] for flow in self.flows.values() if flow.failure and flow.failure[0] is error), None
