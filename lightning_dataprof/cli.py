@@ -49,7 +49,8 @@ def _section(node: yaml.Node, name: str) -> Any:
 class _ConfigParser(LightningArgumentParser):
     def parse_path(self, path: Any, *args: Any, **kwargs: Any) -> Any:
         """YAML reads the bytes, since it knows the encodings that Windows saves in. A `fit:` section is unwrapped."""
-        document = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
+        with open(path, "rb") as file:
+            document = yaml.compose(file, yaml.SafeLoader)
         if not isinstance(document, yaml.MappingNode):
             self.error(f"{path} holds no settings: expected keys such as model, data and trainer")
         document = _section(document, self.prog.split()[-1]) or document
@@ -59,9 +60,11 @@ class _ConfigParser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         if not self.exit_on_error:
             super().error(message, ex)
-        if cause := re.search(r"class_path '(.+)':\s+(.+)", message):  # else lost in a page about union types
+        if cause := re.search(
+            r"(?s)class_path '([^']+)':\s+(.+?)\n  (  - |Given value)", message
+        ):  # else lost in a page about union types
             unnamed = "; if your script names the class, give check and tune --model_class or --data_class"
-            message = f"{cause[1]}: {cause[2]}" + unnamed * cause[1].startswith("lightning.")
+            message = f"{cause[1]}: {' '.join(cause[2].split())}" + unnamed * cause[1].startswith("lightning.")
         self.exit(MISUSED, f"dataprof: error: {message}\n")
 
 

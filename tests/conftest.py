@@ -1,4 +1,6 @@
+import gc
 import logging
+import multiprocessing
 
 import pytest
 import torch
@@ -29,3 +31,11 @@ def either_isolation(request, monkeypatch):
     """Also run as on macOS and Windows, where samples are read without a fork."""
     if request.param == "in process":
         monkeypatch.setattr("lightning_dataprof.pipeline.isolation.FORK_IS_SAFE", False)
+
+
+@pytest.fixture
+def new_children():
+    """The processes started since the test began. A loader that crashed in an earlier test may still have workers."""
+    gc.collect()
+    before = set(multiprocessing.active_children())
+    return lambda: set(multiprocessing.active_children()) - before

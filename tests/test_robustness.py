@@ -28,14 +28,14 @@ def test_a_sample_that_kills_its_process(die):
     assert "error" in text and "sample 30" in text and "killed its process" in text and report.read["train"] == (47, 48)
 
 
-def test_a_sample_that_hangs(monkeypatch):
+def test_a_sample_that_hangs(monkeypatch, new_children):
     monkeypatch.setattr("lightning_dataprof.pipeline.scan.PATIENCE", 2)
     monkeypatch.setattr("lightning_dataprof.checks.failures.PATIENCE", 2)
     (text,) = alarms(check(Made(lambda i: time.sleep(1000) if i == 30 else X[i])))
-    assert "sample 30" in text and "hangs" in text and not multiprocessing.active_children()
+    assert "sample 30" in text and "hangs" in text and not new_children()
 
 
-def test_a_child_is_not_killed_while_it_holds_a_lock():
+def test_a_child_is_not_killed_while_it_holds_a_lock(new_children):
     lock = multiprocessing.Lock()
 
     def slow(i):
@@ -45,7 +45,7 @@ def test_a_child_is_not_killed_while_it_holds_a_lock():
         return X[i], 0
 
     (run := trainer(profiler(budget=1), max_steps=1)).fit(Model(), DataLoader(Made(slow), 2, shuffle=True))
-    assert run.global_step == 1 and not multiprocessing.active_children()
+    assert run.global_step == 1 and not new_children()
 
 
 def test_statistics_name_a_sample_that_kills_its_process():

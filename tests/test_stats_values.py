@@ -359,14 +359,14 @@ def test_an_unwritable_cache_only_costs_time(monkeypatch):
     assert compute_stats(ImageFolder(folder(), T.ToTensor())).samples == 48
 
 
-def test_ctrl_c_leaves_no_process(monkeypatch):
+def test_ctrl_c_leaves_no_process(monkeypatch, new_children):
     def interrupt(*_):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(indexed, "error_bound", interrupt)
     with pytest.raises(KeyboardInterrupt):
         compute_stats(Spread(), workers=2)
-    assert not multiprocessing.active_children()
+    assert not new_children()
 
 
 @pytest.mark.parametrize(("data", "error"), [([], DataProfError), (["a", "b"], DataProfError), (3, TypeError)])

@@ -1,7 +1,6 @@
 """However Lightning is run, the weights are those of a run without the package, and nothing is left behind."""
 
 import copy
-import multiprocessing
 import pickle
 import random
 import sys
@@ -330,7 +329,7 @@ def test_the_old_namespace():
 
 @pytest.mark.parametrize("ending", [None, ZeroDivisionError, KeyboardInterrupt, DataProfError])
 @pytest.mark.parametrize("with_callback", [True, False])
-def test_nothing_is_left_behind(ending, with_callback, monkeypatch):
+def test_nothing_is_left_behind(ending, with_callback, monkeypatch, new_children):
     monkeypatch.setattr("signal.signal", lambda *_: None)  # after Ctrl-C, Lightning ignores it for good
 
     class Ending(L.Callback):
@@ -349,6 +348,6 @@ def test_nothing_is_left_behind(ending, with_callback, monkeypatch):
     assert not torch.overrides._get_current_function_mode_stack() and sys.gettrace() is tracer
     assert DataLoader.__init__ is init
     assert not nn.modules.module._global_forward_hooks and not nn.modules.module._global_forward_pre_hooks
-    assert not multiprocessing.active_children() and not [t for t in threading.enumerate() if "dataprof" in t.name]
+    assert not new_children() and not [t for t in threading.enumerate() if "dataprof" in t.name]
     assert same_weights(pickle.loads(pickle.dumps(model)), copy.deepcopy(model))
     assert all(pickle.dumps(callback) for callback in run.callbacks if not isinstance(callback, Ending))

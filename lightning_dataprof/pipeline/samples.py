@@ -193,6 +193,10 @@ class Reader:
             sample.swallowed = sample.swallowed or error_text(error)
             return False
         sample.collate_seconds = (time.perf_counter() - began - tracer.overhead) / len(pair)
+        if sample.detailed and not feed.own_collate and sample.nbytes < 2**20:  # a first call on two is mostly overhead
+            began = time.perf_counter()
+            feed.loader.collate_fn(pair * 4)
+            sample.collate_seconds = (time.perf_counter() - began) / (4 * len(pair))
         sample.collated_bytes = sum(map(leaf_bytes, fields(batch).values())) / len(pair)
         sample.collated_samples = count_samples(batch, len(pair)) / len(pair)
         chain = [step for step in tracer.steps() if step.position or step.mean]
