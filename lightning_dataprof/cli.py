@@ -20,17 +20,18 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from torchvision.transforms import v2
 
-from .callback import DataProfiler
-from .checking import check
-from .findings import DataProfError, numbers, printable
-from .mixin import unmixed
+from .findings import DataProfError
 from .monitor.tune import tune_loader
-from .pipeline.failure import error_text, user_line
-from .pipeline.images import Photos
-from .pipeline.objects import replaced
+from .observe.images import Photos
+from .observe.objects import replaced
+from .observe.stack import user_line
 from .report import terminal
-from .run.loaders import feeds_of
 from .stats.engine import compute_stats
+from .trainer.callback import DataProfiler
+from .trainer.check import check
+from .trainer.mixin import unmixed
+from .trainer.requests import loaders_in
+from .words import error_text, numbers, printable
 
 FOUND_FAULTS, MISUSED = 1, 2
 _TRAINER_COMMANDS = {
@@ -120,8 +121,8 @@ def _check(options: argparse.Namespace, overrides: list[str]) -> int:
         print(report.to_json())
     else:
         terminal.show(terminal.lines(report, every_sample=True))
-    if not report.read and not report.findings:
-        raise ValueError("no sample could be read ahead, so nothing was checked")
+    if not any(report.steps.values()) and not any(read for read, _ in report.read.values()) and not report.findings:
+        raise ValueError("no sample could be read, so nothing was checked")
     fail_on = options.fail_on or settings.fail_on
     return FOUND_FAULTS if fail_on != "never" and (report.errors or (fail_on == "warning" and report.warnings)) else 0
 
@@ -132,9 +133,9 @@ def _tune(options: argparse.Namespace, overrides: list[str]) -> int:
     with unmixed(data), redirect_stdout(sys.stderr):
         data.prepare_data()
         data.setup("fit")
-        feeds = feeds_of("train", data.train_dataloader())
-    for feed in feeds:
-        print(f"{feed.name} loader:\n{tune_loader(feed.loader, options.step_ms / 1000, options.max_workers)}")
+        loaders = loaders_in("train", data.train_dataloader())
+    for loader in loaders:
+        print(f"{loader.name} loader:\n{tune_loader(loader.source, options.step_ms / 1000, options.max_workers)}")
     return 0
 
 

@@ -1,29 +1,37 @@
-"""What the package tells the user: findings, and the error and warning that carry them."""
+"""What the package tells the user: findings, gaps in what it could see, and the log that keeps both."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import contextlib
+import enum
+import warnings
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Literal
+
+from .words import error_text, printable, shorten
 
 Severity = Literal["error", "warning", "note"]
 FailOn = Literal["error", "warning", "never"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
-LONGEST_FINDING = 880
+LONGEST_FINDING = 880  # characters, so that one fits a screen
+_FATAL: dict[FailOn, tuple[Severity, ...]] = {"error": ("error",), "warning": ("error", "warning"), "never": ()}
 
-# Each code has an entry in docs/findings.md.
-CODES = frozenset({
-    "not-a-transform", "transform-input", "transform-arity", "step-does-nothing", "step-skips-field", "step-clips",
-    "stored-data-changed", "pixels-scrambled", "extra-axis",
-    "unreadable-file", "sample-fails", "sample-hangs", "cannot-collate", "file-mode", "loader-fails",
-    "normalize-channels", "normalize-scale", "normalized-twice", "zero-std", "non-finite", "constant-input",
-    "scale-outlier", "input-scale",
-    "mask-values", "mask-misaligned", "label-range", "target-type", "loss-broadcast",
-    "channel-mismatch", "size-mismatch", "dtype-mismatch", "batch-axis", "batch-fields", "odd-batch", "contract",
-    "empty-split", "split-preprocessing", "class-mapping", "eval-augmented", "transform-unused", "split-overlap",
-    "unshuffled-labels", "stream-duplicated", "generator-copied",
-    "stats-unavailable", "stats-changed", "memory-limit", "memory-growth", "data-stall",
-})  # fmt: skip
+
+@dataclass(frozen=True)
+class Place:
+    """Where a finding is. It reads as "val data, sample 7 (cat.jpg), step 2 of 3 (Resize)"."""
+
+    splits: frozenset[str]  # every split that the finding rests on
+    head: str  # such as "val[1] data" or "train loader"
+    details: tuple[str, ...] = ()
+
+    def at(self, *details: object) -> Place:
+        """A narrower place. Details that are None or empty are left out."""
+        return replace(self, details=(*self.details, *(str(detail) for detail in details if detail)))
+
+    def __str__(self) -> str:
+        return ", ".join([self.head, *self.details])
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class Finding:
     samples: tuple[str, ...] = ()
     subject: str = field(default="", compare=False, repr=False)  # with `code`, tells one cause from another
     cause: BaseException | None = field(default=None, compare=False, repr=False)
+    splits: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
+    follows_from: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # codes that explain it
 
     def __str__(self) -> str:
         place = self.place + (f"; {len(self.samples) - 1} more like it" if len(self.samples) > 1 else "")
@@ -59,6 +69,44 @@ class Finding:
         while sum(min(len(body), width) for body in bodies) > room:
             width -= 10
         return "\n".join(head + shorten(body, width) for head, body in zip(heads, bodies) if body)
+
+
+class Why(enum.Enum):
+    """The reason for a gap. `{}` stands for its detail."""
+
+    NO_TIME = "there was no time"
+    TOO_FEW = "too few samples were read to judge"
+    TOO_MANY_FAILURES = "too many had failed"
+    NO_SEAL = "this platform has no sealed child in which to run your code an extra time"
+    STREAM = "a stream is not read through"
+    UNKNOWN_ORDER = "its sampler does not tell which samples it yields"
+    SIDE_EFFECT = "{}, so it is not run an extra time"
+    NEEDS_ITS_PROCESS = "it does not work in a child process ({})"
+    UNFINISHED = "{}"  # a read that gave no result, and is not to blame for it
+    NOT_REACHED = "{}"  # the run, or the call, did not bring it about
+    OUT_OF_SIGHT = "{}"  # of a kind that the package cannot look into
+    OWN_FAULT = "lightning_dataprof failed with {}"
+
+    def __new__(cls, wording: str) -> Why:
+        member = object.__new__(cls)
+        member._value_ = len(cls.__members__)  # so that equal wordings stay different reasons
+        return member
+
+    def __init__(self, wording: str) -> None:
+        self.wording = wording
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that was not checked. Its text is a line of `Report.not_checked`."""
+
+    what: str
+    why: Why
+    detail: str = ""
+    split: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.why.wording.format(self.detail)}"
 
 
 class DataProfError(RuntimeError):
@@ -80,29 +128,111 @@ class DataProfWarning(UserWarning):
     """The data looks wrong, though the run can go on."""
 
 
-def printable(text: str) -> str:
-    """Escape control characters, so that a file name cannot steer a terminal."""
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+class Log:
+    """Keeps one finding for each cause, whatever order they come in, and every gap.
 
+    `findings`, `gaps` and `not_checked` are changed in place, so a `Report` that holds them stays up to date.
+    """
 
-def shorten(text: str, width: int) -> str:
-    """Cut the middle: the end of a path or message tells as much as its start."""
-    half = (width - 3) // 2
-    return text if len(text) <= width else f"{text[:half]}...{text[-half:]}"
+    def __init__(self, fail_on: FailOn = "never", ignore: frozenset[str] = frozenset(), silent: bool = False) -> None:
+        self.fail_on, self.ignore, self.silent = fail_on, ignore, silent
+        self.findings: list[Finding] = []
+        self.gaps: list[Gap] = []
+        self.not_checked: list[str] = []
+        self._by_cause: dict[tuple[str, str], Finding] = {}
+        self._samples: dict[tuple[str, str], dict[str, None]] = {}
+        self._told: set[tuple[str, str, Severity]] = set()
+        self._gaps_by_topic: dict[Hashable, list[Gap]] = {}
+        self._has_news = self._warned_of_own_fault = False
 
+    def stops(self, code: str, severity: Severity) -> bool:
+        return severity in _FATAL[self.fail_on] and code not in self.ignore
 
-def numbers(values: Iterable[float], digits: int = 3) -> str:
-    items = [f"{value:.{digits}g}" for value in values]
-    return "(" + ", ".join(items if len(items) <= 6 else [*items[:5], f"... {len(items)} in all"]) + ")"
+    def add(self, findings: Iterable[Finding]) -> None:
+        wanted = [finding for finding in findings if finding.code not in self.ignore]
+        for finding in wanted:
+            self._merge(finding)
+        if wanted:
+            self._list_findings()
 
+    def add_told(self, findings: Iterable[Finding]) -> None:
+        """Keep findings that the user hears of some other way, whatever `fail_on` and `ignore` say."""
+        for finding in findings:
+            self._merge(finding)
+            self._told.add((finding.code, finding.subject, finding.severity))
+        self._list_findings()
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("s", "ch")) else "s")
+    def tell(self) -> None:
+        """Raise for the new findings that stop a run, and warn of the other new ones."""
+        if not self._has_news:  # this is asked on every batch
+            return
+        self._has_news = False
+        new = [f for f in self.findings if (f.code, f.subject, f.severity) not in self._told]
+        self._told.update((f.code, f.subject, f.severity) for f in new)
+        fatal = [finding for finding in new if self.stops(finding.code, finding.severity)]
+        for finding in new:
+            if finding.severity != "note" and finding not in fatal and not self.silent:
+                warnings.warn(str(finding), DataProfWarning, stacklevel=2)
+        if fatal:
+            raise DataProfError(replace(f, cause=self._take_cause(f)) for f in fatal)
 
+    def add_gap(self, gap: Gap) -> None:
+        self.set_gaps(gap, [gap])
 
-def in_bytes(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024:
-            return f"{size:.0f} {unit}" if size >= 100 or unit == "B" else f"{size:.1f} {unit}"
-        size /= 1024
-    return f"{size:,.1f} TiB"
+    def set_gaps(self, topic: Hashable, gaps: Iterable[Gap]) -> None:
+        """Replace the gaps of a topic, which a later look may have closed."""
+        self._gaps_by_topic[topic] = list(gaps)
+        self.gaps[:] = dict.fromkeys(gap for known in self._gaps_by_topic.values() for gap in known)
+        self.not_checked[:] = map(str, self.gaps)
+
+    @contextlib.contextmanager
+    def protect(self, what: str) -> Iterator[None]:
+        """A failure of ours costs a gap and one warning, never the run."""
+        try:
+            yield
+        except (DataProfError, DataProfWarning):
+            raise
+        except Exception as error:
+            self.own_fault(what, error_text(error))
+
+    def own_fault(self, what: str, error: str) -> None:
+        self.add_gap(Gap(what, Why.OWN_FAULT, error))
+        if not (self._warned_of_own_fault or self.silent):
+            self._warned_of_own_fault = True
+            message = f"lightning_dataprof failed at {what} ({error}); the run goes on without that"
+            warnings.warn(message, DataProfWarning, stacklevel=3)
+
+    def _merge(self, finding: Finding) -> None:
+        """Of two findings with one cause the graver stands, and then the one in train."""
+
+        def rank(one: Finding) -> tuple[int, bool]:
+            return SEVERITIES.index(one.severity), one.splits != {"train"}
+
+        key = (finding.code, finding.subject)
+        known = self._by_cause.get(key, finding)
+        best = min(known, finding, key=rank)
+        if best is not known and best.severity != known.severity:
+            del self._samples[key]
+        self._by_cause[key] = best
+        if finding.severity == best.severity:
+            self._samples.setdefault(key, {}).update(dict.fromkeys(finding.samples))
+
+    def _take_cause(self, finding: Finding) -> BaseException | None:
+        """The log lets go of it, because its traceback holds the user's objects."""
+        key = (finding.code, finding.subject)
+        cause, self._by_cause[key] = self._by_cause[key].cause, replace(self._by_cause[key], cause=None)
+        return cause
+
+    def _list_findings(self) -> None:
+        self._has_news = True
+        alarms = [finding for finding in self._by_cause.values() if finding.severity != "note"]
+
+        def is_explained(finding: Finding) -> bool:
+            causes = (other for other in alarms if other.code in finding.follows_from)
+            return finding.severity != "error" and any(other.splits & finding.splits for other in causes)
+
+        self.findings[:] = [
+            replace(finding, samples=tuple(self._samples[key]), cause=None)
+            for key, finding in self._by_cause.items()
+            if not is_explained(finding)
+        ]

@@ -1,7 +1,7 @@
 import gc
 import logging
-import multiprocessing
 
+import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -22,20 +22,25 @@ def own_folders(tmp_path, monkeypatch):
     for leftover in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS"):
         monkeypatch.setenv(leftover, "0")
         monkeypatch.delenv(leftover)
-    monkeypatch.setattr("lightning_dataprof.DataProfMixin.budget", 60)  # a busy machine must read as much
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["forked", "in process"])
-def either_isolation(request, monkeypatch):
-    """Also run as on macOS and Windows, where samples are read without a fork."""
-    if request.param == "in process":
-        monkeypatch.setattr("lightning_dataprof.pipeline.isolation.FORK_IS_SAFE", False)
+@pytest.fixture
+def without_seal(monkeypatch):
+    """As on macOS and Windows."""
+    monkeypatch.setattr("lightning_dataprof.observe.child._seal_holds", lambda: False)
+
+
+@pytest.fixture(params=["sealed", "without a seal"])
+def either_platform(request):
+    if request.param != "sealed":
+        request.getfixturevalue("without_seal")
+    return request.param
 
 
 @pytest.fixture
 def new_children():
     """The processes started since the test began. A loader that crashed in an earlier test may still have workers."""
     gc.collect()
-    before = set(multiprocessing.active_children())
-    return lambda: set(multiprocessing.active_children()) - before
+    before = set(psutil.Process().children())
+    return lambda: set(psutil.Process().children()) - before

@@ -150,8 +150,7 @@ class Data(L.LightningDataModule):
 
 
 def profiler(**options):
-    """With time to spare, so that a busy machine reads as much as an idle one."""
-    return DataProfiler(**{"budget": 60, "verbose": False, **options})
+    return DataProfiler(**{"verbose": False, **options})
 
 
 def trainer(*callbacks, **options):
@@ -191,3 +190,8 @@ def series(log_dir):
     for tag in accumulator.Tags()["scalars"]:
         found[tag] = {event.step: event.value for event in accumulator.Scalars(tag)}
     return dict(found)
+
+
+def only(report, *words):
+    (text,) = alarms(report)
+    assert [word for word in words if word not in text] == [], text

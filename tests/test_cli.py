@@ -14,7 +14,7 @@ from PIL import Image
 
 from lightning_dataprof import Report, Stats
 from lightning_dataprof.cli import main
-from lightning_dataprof.pipeline.images import Photos
+from lightning_dataprof.observe.images import Photos
 
 SMALL = ["--data.per_class=12", "--trainer.max_epochs=1", "--trainer.accelerator=cpu"]
 OWN_CODE = """

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from kit import ROOT, alarms, folder
 
-from lightning_dataprof.findings import CODES
+from lightning_dataprof.rules import CODES
 
 PRELUDE = """
 import time

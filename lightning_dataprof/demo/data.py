@@ -13,9 +13,9 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader, Subset
 from torchvision.transforms import v2
 
-from ..mixin import DataProfMixin
-from ..pipeline.images import Photos
+from ..observe.images import Photos
 from ..stats.normalize import AutoNormalize
+from ..trainer.mixin import DataProfMixin
 from .shapes import draw_shapes
 
 Steps = list[Callable[..., Any]] | None

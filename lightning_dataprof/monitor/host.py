@@ -10,9 +10,6 @@ from collections import deque
 
 import psutil
 
-from ..findings import Finding, Severity, in_bytes
-from ..pipeline.machine import free_memory
-
 _TICK, _DUTY = 0.25, 0.002  # seconds; the share of one core that reading page tables may take
 _HIGHS, _GROWTH_BYTES = 6, 64 * 2**20
 
@@ -51,7 +48,7 @@ class HostMemory:
         self._workers_bytes, self._next_measure = 0, 0.0
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
-        self.growth: Finding | None = None
+        self.growth = 0  # bytes, while the workers keep growing
 
     def workers_changed(self) -> None:
         known, workers = {worker.process.pid: worker for worker in self._workers}, []
@@ -97,7 +94,4 @@ class HostMemory:
         if due:
             self._next_measure = time.monotonic() + (time.thread_time() - began) / _DUTY
         if grown > _GROWTH_BYTES:
-            message = f"the loader workers' memory keeps growing: by {in_bytes(grown)} so far"
-            fix = "look for a cache or a leak in __getitem__; keep long lists in NumPy arrays, which workers share"
-            severity: Severity = "warning" if grown > free_memory() / 4 else "note"
-            self.growth = Finding("memory-growth", severity, "loader workers", message, fix)
+            self.growth = grown

@@ -12,15 +12,20 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ..pipeline.batches import count_samples, fields, leaf_bytes
-from ..pipeline.feeds import Feed
-from ..pipeline.machine import ALONE, cores
-from ..pipeline.objects import preserved
-from ..stats.normalize import pass_unfilled, tapped
+from ..observe import samplers, venue
+from ..observe.child import Lost
+from ..observe.fields import count_samples, fields, leaf_bytes
+from ..observe.libraries import unwrapped_loader
+from ..observe.loader import Loader
+from ..observe.machine import ALONE, cores
+from ..stats.normalize import has_unfilled, pass_unfilled, tapped
 from .advice import most_workers
 
 _NEARLY = 0.93  # of the best rate measured; the rest of a tenth is left for noise
-_SECONDS = 0.5
+_SECONDS, _FEWEST_ROUNDS = 0.5, 3  # for one setting
+_MORE_WORKERS = 1.5  # times, from one setting to the next
+_STILL_SCALES, _UNEVEN = 0.85, 0.8  # shares of the ideal rate
+_PROBED_BATCHES = 3
 
 
 @dataclass
@@ -48,34 +53,72 @@ class Tuning:
 
 
 def tune_loader(loader: DataLoader[Any], step_seconds: float = 0.0, max_workers: int | None = None) -> Tuning:
-    """Measure a few settings on copies of the loader. The loader and the random state are left as they were.
+    """Measure a few settings on a copy of the loader. The loader and the random state are left as they were.
+
+    A dataset that writes a cache gets no more workers than its loader has. One that reading would use up is refused.
 
     Args:
         loader: A DataLoader over a map-style dataset.
         step_seconds: How long the model takes per batch. With 0, the loader is tuned to be as fast as it can be.
         max_workers: The most to try. By default, as many as memory allows, up to 32 or one per core.
     """
-    feed = Feed("train", loader)
-    if feed.stream:
-        kind = "an IterableDataset, whose samples depend on the workers" if feed.is_loader else type(loader).__name__
+    given = Loader("train", unwrapped_loader(loader))
+    if given.stream:
+        kind = (
+            "an IterableDataset, whose samples depend on the workers" if given.is_dataloader else type(loader).__name__
+        )
         raise TypeError(f"tune_loader needs a DataLoader over a map-style dataset, got {kind}")
-    with preserved(feed.uses), tapped(pass_unfilled), warnings.catch_warnings():
+    unfilled, pin_memory = has_unfilled(given.uses), torch.cuda.is_available()
+    with tapped(pass_unfilled), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        return _Search(feed, step_seconds).run(max_workers)
+        try:
+            reading, batches = _in_a_venue(given, unfilled)
+            if reading.may_write:  # no more writers than the loader is known to bear
+                max_workers = min(given.workers, given.workers if max_workers is None else max_workers)
+            search = _Search(reading, batches, step_seconds)
+            tuning = venue.run_with_workers(reading, lambda: search.run(max_workers))
+        except venue.Unreadable as refusal:
+            raise ValueError(f"the loader is not tuned: {refusal}") from refusal
+    if isinstance(tuning, Lost):
+        raise ValueError(f"the loader is not tuned: {tuning.detail}")
+    tuning.settings["pin_memory"] = pin_memory
+    return tuning
+
+
+def _in_a_venue(given: Loader, unfilled: bool) -> tuple[Loader, list[list[int]]]:
+    """Where a few batches can be made without harm, and the batches of an epoch."""
+    loader = venue.first_venue(given, unfilled)
+    while True:
+        batches = outcome = samplers.first_batches(loader)
+        if isinstance(batches, list) and batches:
+            outcome = _probe(loader, batches[:: math.ceil(len(batches) / _PROBED_BATCHES)])
+            if outcome is None:
+                return loader, batches
+        if not isinstance(outcome, Lost):
+            raise ValueError("the loader has no batches, or its sampler does not yield integer indices")
+        if not venue.is_obstacle(outcome):
+            raise venue.Unreadable(outcome.detail or "a batch did not come")
+        loader = venue.next_venue(loader, outcome, unfilled)
+
+
+def _probe(loader: Loader, batches: list[list[int]]) -> Lost | None:
+    def fetch() -> None:
+        with loader.as_worker():
+            for batch in batches:
+                loader.fetch(batch)
+
+    return venue.run_once(loader, fetch)
 
 
 class _Search:
-    def __init__(self, feed: Feed, step_seconds: float) -> None:
-        self.feed, self.step_seconds = feed, step_seconds
-        self.batches = feed.drawn_batches or []
-        if not self.batches:
-            raise ValueError("the loader has no batches, or its sampler does not yield integer indices")
+    def __init__(self, loader: Loader, batches: list[list[int]], step_seconds: float) -> None:
+        self.loader, self.batches, self.step_seconds = loader, batches, step_seconds
         self.rates: dict[tuple[int, int | None], float] = {}
         self._next_batch = 0
 
     def run(self, max_workers: int | None) -> Tuning:
-        first = self.feed.fetch(self.batches[0])
-        self.samples = count_samples(first, self.feed.batch_size)
+        first = self.loader.fetch(self.batches[0])
+        self.samples = count_samples(first, self.loader.batch_size)
         most = most_workers(sum(map(leaf_bytes, fields(first).values())), ALONE)
         most = min(most, len(self.batches), most if max_workers is None else max_workers)
         began, cpu = time.perf_counter(), time.thread_time()
@@ -88,16 +131,15 @@ class _Search:
         knee = min(cores() / busy, math.ceil(making / self.step_seconds) if self.step_seconds else math.inf)
         workers = min(most, max(1, round(knee)))
         while workers and self.rate(workers) and workers < most and self._still_scales(workers, making):
-            workers = min(most, math.ceil(workers * 1.5))
+            workers = min(most, math.ceil(workers * _MORE_WORKERS))
         self._descend(making)
         chosen = self._cheapest()
-        uneven = chosen[0] > 1 and self.rates[chosen] < 0.8 * self._ideal(chosen[0], making, busy)
+        uneven = chosen[0] > 1 and self.rates[chosen] < _UNEVEN * self._ideal(chosen[0], making, busy)
         if uneven and self.rate(chosen[0], 4) > self.rates[chosen] / _NEARLY:
             chosen = (chosen[0], 4)
         settings: dict[str, Any] = {"num_workers": chosen[0]}
         if chosen[0]:
             settings |= {"prefetch_factor": chosen[1], "persistent_workers": True}
-        settings["pin_memory"] = torch.cuda.is_available()
         return Tuning(settings, self.rates[chosen], self.rates)
 
     def _ideal(self, workers: int, making: float, busy: float) -> float:
@@ -105,7 +147,7 @@ class _Search:
 
     def _still_scales(self, workers: int, making: float) -> bool:
         limited_by_model = self.rate(workers) * self.step_seconds > _NEARLY * self.samples
-        return not limited_by_model and self.rate(workers) > 0.85 * workers * self.samples / making
+        return not limited_by_model and self.rate(workers) > _STILL_SCALES * workers * self.samples / making
 
     def _cheapest(self) -> tuple[int, int | None]:
         enough = _NEARLY * max(self.rates.values())
@@ -126,11 +168,11 @@ class _Search:
         return self.rates[setting]
 
     def _measure(self, workers: int, prefetch: int | None) -> float:
-        loader, start = self.feed.loader, self._next_batch
+        loader, start = self.loader.source, self._next_batch
         # Each trial goes on where the last one stopped, so that none profits from files that another has read.
         order = itertools.islice(itertools.cycle(self.batches), start % len(self.batches), None)
         sampling: dict[str, Any] = {"batch_sampler": order}
-        if not self.feed.batched:
+        if not self.loader.batched:
             sampling = {"sampler": (batch[0] for batch in order), "batch_size": None}
         batches = iter(DataLoader(
             loader.dataset, collate_fn=loader.collate_fn, worker_init_fn=loader.worker_init_fn, num_workers=workers,
@@ -142,7 +184,7 @@ class _Search:
         for _ in range(round_size):
             next(batches)
         began = time.perf_counter()
-        while rounds < 3 or time.perf_counter() - began < _SECONDS:
+        while rounds < _FEWEST_ROUNDS or time.perf_counter() - began < _SECONDS:
             for _ in range(round_size):
                 next(batches)
                 time.sleep(self.step_seconds)

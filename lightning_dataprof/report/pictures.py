@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from ..findings import printable, shorten
-from ..pipeline.samples import PICTURED
-from ..pipeline.scan import Scan
-from ..pipeline.trace import Step
-from ..pipeline.values import Value, describe
+from ..observe.sample import PICTURED
+from ..observe.scan import Scan
+from ..observe.trace import Step
+from ..observe.values import Value, describe
+from ..words import printable, shorten
 
 _CELL, _GAP, _CAPTION, _MOST_COLUMNS, _BATCH_COLUMNS = 128, 6, 30, 10, 6
+_OVERSHOOT = 0.1  # past 0..1, as resizing leaves it
 
 
 def _undone(pixels: np.ndarray, normalizer: Step | None) -> np.ndarray:
@@ -25,8 +26,8 @@ def _tile(pixels: np.ndarray, stretch: bool = False) -> Image.Image:
     """(C, H, W) values as a picture. They keep their scale if it is a usual one, so that a wrong one shows."""
     pixels = np.nan_to_num(pixels, posinf=0, neginf=0)
     lo, hi = float(pixels.min()), float(pixels.max())
-    if not stretch and lo > -0.1 and hi < 256:
-        lo, hi = 0, 1 if hi < 1.1 else 255
+    if not stretch and lo > -_OVERSHOOT and hi < 256:
+        lo, hi = 0, 1 if hi < 1 + _OVERSHOOT else 255
     scaled = ((pixels - lo) / (hi - lo or 1)).clip(0, 1)
     image = Image.fromarray((np.broadcast_to(scaled, (3, *scaled.shape[1:])).transpose(1, 2, 0) * 255).astype(np.uint8))
     zoom = _CELL / max(image.size)

@@ -5,16 +5,15 @@ from __future__ import annotations
 import html
 import json
 import os
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..findings import Finding
+from ..findings import Finding, Gap
 from ..monitor.advice import Speed
 from ..monitor.forecast import Memory
-from ..pipeline.scan import Scan
-from ..pipeline.values import Value, pooled
+from ..observe.scan import Scan
+from ..observe.values import Value, pooled
 from ..stats.result import Stats
 from . import terminal
 
@@ -43,8 +42,7 @@ class StepRow:
 
 def step_rows(scan: Scan) -> list[StepRow]:
     rows = []
-    for calls in scan.steps:
-        steps = [step for _, step in calls]
+    for steps in (step.calls for step in scan.steps):
         if steps[0].previous is None:
             rows.append(StepRow.of("(input)", [step.got for step in steps]))
         middle = sorted(step.seconds for step in steps)[len(steps) // 2]
@@ -75,6 +73,11 @@ class Report:
     stats: dict[str, Stats] = field(default_factory=dict)
     read: dict[str, tuple[int, int]] = field(default_factory=dict)
     steps: dict[str, list[StepRow]] = field(default_factory=dict)
+    gaps: list[Gap] = field(default_factory=list, compare=False, repr=False)  # what `not_checked` is rendered from
+
+    @classmethod
+    def of_nothing(cls, why: Gap) -> Report:
+        return cls(not_checked=[str(why)], gaps=[why])
 
     @property
     def errors(self) -> list[Finding]:
@@ -84,28 +87,9 @@ class Report:
     def warnings(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "warning"]
 
-    def without(self, splits: Iterable[str]) -> Report:
-        """What still holds when these splits are run anew."""
-        names = tuple(splits)
-
-        def others(by_split: dict[str, Any]) -> dict[str, Any]:
-            return {name: item for name, item in by_split.items() if not name.startswith(names)}
-
-        findings = [f for f in self.findings if f.severity != "error" and not f.place.startswith(names)]
-        gaps = [gap for gap in self.not_checked if not set(names) & set(gap.split())]
-        return Report(
-            findings,
-            gaps,
-            others(self.memory),
-            others(self.speed),
-            dict(self.stats),
-            others(self.read),
-            others(self.steps),
-        )
-
     def to_json(self) -> str:
         findings = [{name: getattr(finding, name) for name in _SAVED_OF_A_FINDING} for finding in self.findings]
-        rest = {name: value for name, value in vars(self).items() if name != "findings"}
+        rest = {name: value for name, value in vars(self).items() if name not in ("findings", "gaps")}
         return json.dumps({"format": FORMAT, "findings": findings, **rest}, default=asdict, indent=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -11,8 +11,8 @@ import torch
 from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
-from ..pipeline.scan import Scan
-from ..pipeline.values import as_array
+from ..observe.scan import Scan
+from ..observe.values import as_array
 from .report import Report
 
 _MOST_CHANNELS, _MOST_VALUES = 16, 50_000

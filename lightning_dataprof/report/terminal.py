@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.text import Text
 from tqdm import tqdm
 
-from ..findings import SEVERITIES, counted, in_bytes, printable, shorten
+from ..findings import SEVERITIES
 from ..stats.result import DEFAULT_NAME
+from ..words import counted, in_bytes, printable, shorten
 
 if TYPE_CHECKING:
     from .report import Report
@@ -37,7 +38,8 @@ def headline(report: Report) -> Text:
     tally = [sum(finding.severity == severity for finding in report.findings) for severity in SEVERITIES[:2]]
     found = f"{counted(tally[0], 'error')}, {counted(tally[1], 'warning')}"
     colour = _COLOURS["error"] if tally[0] else _COLOURS["warning"] if tally[1] else "bold green"
-    return Text.assemble(("dataprof: ", "bold"), (found, colour), f". Read {read} samples." if read else ".")
+    unseen = f" {counted(len(report.not_checked), 'thing')} not checked." if report.not_checked else ""
+    return Text.assemble(("dataprof: ", "bold"), (found, colour), f". Read {read} samples." if read else ".", unseen)
 
 
 def statistics(report: Report) -> Iterator[Text]:
@@ -87,9 +89,8 @@ def lines(report: Report, every_sample: bool = False) -> Iterator[Text]:
         yield from (Text(f"  - {printable(gap)}") for gap in report.not_checked[:most])
         if most and len(report.not_checked) > most:
             yield Text(f"  - {len(report.not_checked) - most} more, in report.not_checked")
-    advised = [finding.message for finding in report.findings if finding.code == "data-stall"]
     verdicts = [speed for speed in report.speed.values() if speed.verdict]
-    for speed in (speed for speed in verdicts if speed is verdicts[0] or speed.verdict in advised):
+    for speed in (speed for speed in verdicts if speed is verdicts[0] or speed.settings):
         yield from (
             Text(),
             Text.assemble((f"{speed.samples_per_sec:,.0f} samples/s. ", "bold"), printable(speed.verdict)),

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
-from ..pipeline.values import channel_axis
+from ..observe.values import MOST_COLOURS, channel_axis
 from .result import unavailable
 
 Axis = int | Literal["auto"] | None
-_WIDEST_ROW = 1024
+_WIDEST_ROW = 1024  # columns; a longer row may be a waveform
+_MOST_SIGNALS, _SIGNAL_ASPECT = 32, 8  # channels of a signal, and how many times longer than that it is
+_PICTURE_ASPECT = 4  # a grey picture is less than this many times as long as it is wide
 
 
 def resolve_axis(stated: Axis, shape: tuple[int, ...], kind: str) -> int | None:
@@ -31,13 +33,13 @@ def _infer(shape: tuple[int, ...], kind: str) -> Axis:
         return 0 if shape[0] <= _WIDEST_ROW else "auto"
     if len(shape) == 2:  # a grey image, or the channels of a signal
         short, long = sorted(shape)
-        if (short <= 4 < long) or (short <= 32 and long >= 8 * short):
+        if (short <= MOST_COLOURS < long) or (short <= _MOST_SIGNALS and long >= _SIGNAL_ASPECT * short):
             return shape.index(short)
-        return None if long < 4 * short else "auto"
+        return None if long < _PICTURE_ASPECT * short else "auto"
     if len(shape) == 3:
         axis = channel_axis(shape, kind)
         return "auto" if axis is None else axis
-    few = [axis for axis in (0, 1, len(shape) - 1) if shape[axis] <= 4]  # a volume, or frames of a video
+    few = [axis for axis in (0, 1, len(shape) - 1) if shape[axis] <= MOST_COLOURS]  # a volume, or frames of a video
     if len(few) == 1 or (few[:1] == [0] and len(set(shape[1:])) == 1):
         return few[0]
     return "auto"

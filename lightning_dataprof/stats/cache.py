@@ -18,7 +18,7 @@ import PIL
 import torch
 import torchvision
 
-from ..pipeline.datasets import as_indices
+from ..observe.datasets import as_indices
 from .job import Estimate, Job
 from .moments import Moments
 
@@ -42,7 +42,7 @@ class CacheEntry:
         self.file = Path(torch.hub.get_dir()).parent / "lightning_dataprof" / f"{name}.json"
 
     def _paths(self, indices: np.ndarray) -> Iterator[str]:
-        for part in self.job.feed.layout.parts(indices):
+        for part in self.job.loader.layout.parts(indices):
             yield from (str(part.dataset.samples[position][0]) for position in as_indices(part.inner).tolist())
 
     def _state_of_files(self, samples: int) -> Iterator[tuple[int, ...]]:

@@ -7,17 +7,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..findings import DataProfWarning, Finding
-from ..pipeline.augmentations import find_augmentations
-from ..pipeline.datasets import Indices
-from ..pipeline.feeds import Feed
+from torch.utils.data import DataLoader
+
+from ..findings import DataProfWarning, Log
+from ..observe import samplers, venue
+from ..observe.child import Lost
+from ..observe.datasets import Indices
+from ..observe.libraries import find_augmentations, is_torchvisions_alone
+from ..observe.loader import Loader, Venue
+from ..rules import judge
+from ..rules.statistics import Computed
 from .axes import Axis
 from .indexed import IndexedPass
-from .job import Estimate, Job
-from .normalize import check_tolerance
+from .job import Estimate, Job, Obstructed
+from .normalize import check_tolerance, has_unfilled
 from .result import Stats, unavailable
+from .shortcuts import in_memory
 from .stream import read_stream
 from .survey import NeedsAugmentations
+
+_PIN = "pin the values: AutoNormalize(stats=Stats(mean, std))"
 
 
 def compute_stats(
@@ -47,35 +56,87 @@ def compute_stats(
         DataProfError: If a sample cannot be read or holds NaN, or the channel axis cannot be told.
     """
     check_tolerance(tolerance)
-    feed = Feed.of(data)
-    job = Job(feed, split_of(feed), None, 0, field, channel_axis, nodata, tolerance, max_samples)
-    stats = estimate(replace(job, workers=workers, isolate=False)).stats()
-    for finding in constant_channels(stats, "statistics"):
+    loader = Loader.of(data)
+    settings: Any = {"field": field, "channel_axis": channel_axis, "nodata": nodata, "tolerance": tolerance}
+    job, unfilled = Job(loader, max_samples=max_samples, trusted=True, workers=workers, **settings), has_unfilled(data)
+    job = in_first_venue(job, unfilled)
+    while True:
+        try:
+            stats = estimate(replace(job, indices=split_of(job.loader))).stats()
+            break
+        except Obstructed as obstruction:
+            job = in_next_venue(job, obstruction.obstacle, unfilled)
+    for finding in judge([Computed("statistics", stats.std)], Log()):
         warnings.warn(str(finding), DataProfWarning, stacklevel=2)
     return stats
 
 
 def estimate(job: Job) -> Estimate:
     try:
-        result = read_stream(job) if job.feed.stream else IndexedPass(job).estimate()
+        result = read_stream(job) if job.loader.stream else IndexedPass(job).estimate()
     except NeedsAugmentations:
-        return estimate(replace(job, leave_out=False))
+        return estimate(replace(job, augmented=True))
     left_out = find_augmentations(job.uses) if job.leave_out else []
     return replace(result, left_out=tuple(dict.fromkeys(type(step).__name__ for step in left_out)))
 
 
-def split_of(feed: Feed) -> Indices:
-    indices = range(1) if feed.stream else feed.whole_split()
-    if indices is None:
-        message = f"cannot tell which samples the {type(feed.sampler).__name__} can yield"
+def split_of(loader: Loader) -> Indices:
+    indices = range(1) if loader.stream else samplers.whole_split(loader)
+    if isinstance(indices, Lost) and venue.is_obstacle(indices):
+        raise Obstructed(indices, loader.number)
+    if indices is None or isinstance(indices, Lost):
+        message = f"cannot tell which samples the {type(loader.sampler).__name__} can yield"
         fix = "pin the values: AutoNormalize(stats=compute_stats(Subset(dataset, train_indices)))"
-        raise unavailable(message, fix, f"{feed.name} loader")
+        raise unavailable(message, fix, str(loader.place("loader")))
     if not len(indices):
-        raise unavailable("the dataset is empty", "check the folder and the sizes of the split", f"{feed.name} data")
+        raise unavailable("the dataset is empty", "check the folder and the sizes of the split", str(loader.place()))
     return indices
 
 
-def constant_channels(stats: Stats, place: str) -> Iterator[Finding]:
-    if constant := [channel for channel, std in enumerate(stats.std) if std == 0]:
-        message = f"channel {', '.join(map(str, constant[:8]))} is constant, with a std of zero; it is only centred"
-        yield Finding("zero-std", "warning", place, message, "drop it, or check why it is empty", subject=place)
+def in_first_venue(job: Job, unfilled: bool = False) -> Job:
+    loader = job.loader
+    if _runs_none_of_the_users_code(job) or _is_given_to_be_used_up(job):
+        return replace(job, loader=replace(loader, venue=Venue.COPY, may_write=loader.stream))  # and needs no copy
+    try:
+        return _allowed(replace(job, loader=venue.first_venue(loader, unfilled)))
+    except venue.Unreadable as refusal:
+        raise _refused(job, str(refusal)) from refusal
+
+
+def in_next_venue(job: Job, obstacle: Lost, unfilled: bool = False) -> Job:
+    """Raises `DataProfError` if there is none in which reading would do no harm."""
+    if obstacle.unnormalized and not (job.keeps_samples or unfilled or job.loader.stream):
+        return replace(job, keeps_samples=True)  # each read then ends at the AutoNormalize
+    if obstacle.effect and job.loader.stream and not job.trusted:
+        raise _refused(job, f"{obstacle.detail}, so reading the stream could use it up")
+    try:
+        return _allowed(replace(job, loader=venue.next_venue(job.loader, obstacle, unfilled)))
+    except venue.Unreadable as refusal:
+        raise _refused(job, str(refusal)) from refusal
+
+
+def _allowed(job: Job) -> Job:
+    if job.loader.stream and job.loader.may_write and not job.trusted:
+        raise venue.Unreadable("the stream holds a file that is open for writing, so reading could use it up")
+    return job
+
+
+def _refused(job: Job, reason: str) -> Exception:
+    fix = _PIN
+    if job.loader.stream and not job.trusted:
+        fix = f"if reading it twice does no harm, pass AutoNormalize(stats=compute_stats(stream)); or {_PIN}"
+    return unavailable(f"the data is not read for statistics: {reason}", fix, job.place)
+
+
+def _runs_none_of_the_users_code(job: Job) -> bool:
+    """Arrays in memory, behind torchvision's own steps. Forking would cost more than reading them."""
+    loader = job.loader
+    if loader.known_indices is None or job.downstream or type(loader.source) is not DataLoader:
+        return False
+    leaves = [part.dataset for part in loader.layout.parts(loader.known_indices)]
+    return all(map(in_memory, leaves)) and is_torchvisions_alone(loader.uses) and not loader.source.worker_init_fn
+
+
+def _is_given_to_be_used_up(job: Job) -> bool:
+    """An iterator that is passed to `compute_stats`, as to `sum`."""
+    return job.trusted and isinstance(job.loader.source, Iterator)

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ..pipeline.datasets import as_indices, shuffled, take
-from ..pipeline.isolation import Lost, isolated, isolated_map
+from ..observe.child import PATIENCE, Lost
+from ..observe.datasets import as_indices, shuffled, take
 from .cache import CacheEntry
 from .job import Estimate, Job
 from .moments import Moments, Rows, error_bound, spread_sums
@@ -22,8 +22,11 @@ from .shortcuts import ArrayShortcut, FolderShortcut, Shortcut, find_shortcut, i
 from .survey import caught, explain, makers, survey, surveyed
 
 READ_WHOLE = 10_000  # a split up to this size is read whole, and a larger one at least this far
-_WORTH_A_FORK = 0.2  # seconds
-_AGREEMENT = 3e-5
+_WORTH_A_READER = 0.05  # seconds of reading for each child
+_SLOWER_THAN_SURVEYED = 20  # times; a sample may take this much longer before it counts as hung
+_ELEMENTS_PER_CHUNK, _SMALLEST_CHUNK = 2**21, 8
+_LARGEST_CHUNK, _LARGEST_SAMPLED_CHUNK = 1024, 256
+_AGREEMENT = 3e-5  # between a shortcut and the plain path, as a share of the values' scale
 _CHUNKS_PER_ROUND = 16  # that each rank reads between two exchanges
 
 
@@ -37,16 +40,14 @@ class IndexedPass:
                 job.place,
             )
         self.reader, self.plain = self.look.reader, Moments.of(self.look.rows)
-        leaves = [part.dataset for part in job.feed.layout.parts(job.indices)]
+        leaves = [part.dataset for part in job.loader.layout.parts(job.indices)]
         self.sampling = job.tolerance > 0 and len(job.indices) > READ_WHOLE and not all(map(in_memory, leaves))
         self.reader.may_pool = not self.sampling
-        self.shortcuts: dict[int, Shortcut] = {}
-        with contextlib.suppress(Exception):  # a shortcut only ever saves time
-            found = {id(leaf): find_shortcut(leaf, self.reader) for leaf in leaves}
-            # An array is reduced many samples at a time, which would hide how they differ.
-            usable = FolderShortcut if self.sampling else (FolderShortcut, ArrayShortcut)
-            shortcuts = {key: path for key, path in found.items() if isinstance(path, usable)}
-            self.shortcuts = shortcuts if shortcuts and self._agrees(shortcuts) else {}
+        found = {id(leaf): find_shortcut(leaf, self.reader) for leaf in leaves}
+        # An array is reduced many samples at a time, which would hide how they differ.
+        usable = FolderShortcut if self.sampling else (FolderShortcut, ArrayShortcut)
+        shortcuts: dict[int, Shortcut] = {key: path for key, path in found.items() if isinstance(path, usable)}
+        self.shortcuts = shortcuts if shortcuts and self._agrees(shortcuts) else {}
         paths = [self.shortcuts.get(id(leaf)) for leaf in leaves]
         self.folders = [path for path in paths if isinstance(path, FolderShortcut)]
         arrays = [path.array for path in paths if isinstance(path, ArrayShortcut)]
@@ -55,10 +56,18 @@ class IndexedPass:
             packed = job.nodata is None and all(array.dtype == np.uint8 for array in arrays)
             self.size = max(1, (2**22 if packed else 2**20) // self.reader.elements)
         else:
-            self.size = min(max(2**21 // self.reader.elements, 8), 256 if self.sampling else 1024)
+            self.size = min(
+                max(_ELEMENTS_PER_CHUNK // self.reader.elements, _SMALLEST_CHUNK),
+                _LARGEST_SAMPLED_CHUNK if self.sampling else _LARGEST_CHUNK,
+            )
 
     def _agrees(self, shortcuts: dict[int, Shortcut]) -> bool:
-        plain, fast = self.plain, Moments.of(self._rows(surveyed(self.job.indices), 0, shortcuts)[0])
+        (rows,) = self.job.run(
+            lambda chosen: caught(lambda: self._rows(chosen, 0, shortcuts)[0]), [surveyed(self.job.indices)]
+        )
+        if not isinstance(rows, Rows):
+            return False
+        plain, fast = self.plain, Moments.of(rows)
         margin = _AGREEMENT * np.maximum(np.abs(plain.hi), np.abs(plain.lo)).clip(max=1 + plain.var**0.5)
         return bool((np.abs([plain.mean - fast.mean, plain.var**0.5 - fast.var**0.5]) <= margin).all())
 
@@ -79,15 +88,15 @@ class IndexedPass:
         return take(indices, shuffled(len(indices), positions) if self.sampling else positions)
 
     def _rows(self, chosen: np.ndarray, seed: int, shortcuts: dict[int, Shortcut]) -> tuple[Any, int]:
-        reader, feed = self.reader, self.job.feed
+        reader, loader = self.reader, self.job.loader
         if not shortcuts:
             with reader.reading(seed):
-                return reader.rows(makers(feed, chosen))
+                return reader.rows(makers(loader, chosen))
         found = []
-        for part in feed.layout.parts(chosen):
+        for part in loader.layout.parts(chosen):
             inner, outer, path = as_indices(part.inner), as_indices(part.outer), shortcuts.get(id(part.dataset))
             with np.errstate(all="ignore") if isinstance(path, ArrayShortcut) else reader.reading(seed):
-                rows = path.rows(inner, outer) if path else reader.rows(makers(feed, outer))[0]
+                rows = path.rows(inner, outer) if path else reader.rows(makers(loader, outer))[0]
             found += [rows] if rows else []
         return (Rows.join(found) if found else None), len(chosen)
 
@@ -101,23 +110,15 @@ class IndexedPass:
         return caught(reduce)
 
     def _own_chunks(self, numbers: range) -> Generator[Any]:
-        job, seconds, fork = self.job, self.look.seconds, self.look.forks
-        workers = job.ranks.cores if job.workers is None else max(job.workers, 1)
+        job, seconds = self.job, self.look.seconds
+        readers = job.ranks.cores if job.workers is None else max(job.workers, 1)
         if self.all_arrays:  # NumPy lets go of the GIL, and none of the user's code runs
-            with ThreadPoolExecutor(workers) as pool:
-                for start in range(0, len(numbers), 64):
-                    yield from pool.map(self._chunk, numbers[start : start + 64])
+            with ThreadPoolExecutor(readers) as pool:
+                for start in range(0, len(numbers), 4 * _CHUNKS_PER_ROUND):
+                    yield from pool.map(self._chunk, numbers[start : start + 4 * _CHUNKS_PER_ROUND])
             return
-        if not job.isolate and workers > 1 and job.feed.forkable and seconds * len(job.indices) > _WORTH_A_FORK:
-            fork = self.all_folders or self._works_in_a_child()
-        options = {"uses": job.uses, "workers": workers, "fork": fork, "patience": 60 + 20 * seconds}
-        for _, result in isolated_map(self._chunk, numbers, **options):  # type: ignore[arg-type]
-            yield result
-
-    def _works_in_a_child(self) -> bool:
-        first, patience = surveyed(self.job.indices)[:1], 2 + 20 * self.look.seconds
-        result = isolated(lambda: caught(lambda: self._rows(first, 0, {})), uses=(), patience=patience)
-        return not isinstance(result, (Lost, SampleError))
+        readers = min(readers, math.ceil(seconds * len(job.indices) / _WORTH_A_READER))
+        yield from job.run(self._chunk, numbers, readers=readers, patience=PATIENCE + _SLOWER_THAN_SURVEYED * seconds)
 
     def _all_chunks(self) -> Generator[Any]:
         count, ranks = math.ceil(len(self.job.indices) / self.size), self.job.ranks

@@ -2,27 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..pipeline.datasets import Indices
-from ..pipeline.feeds import Feed
-from ..pipeline.machine import ALONE, Ranks
+from ..observe import venue
+from ..observe.child import Lost
+from ..observe.datasets import Indices
+from ..observe.loader import Loader
+from ..observe.machine import ALONE, Ranks
 from .axes import Axis
 from .moments import Moments, merged
 from .result import Stats, unavailable
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Downstream:
+    """What is done to a batch after the loader, as far as an AutoNormalize in a transfer hook or the model."""
+
+    run: Callable[[Any], None]
+    uses: tuple[object, ...]
+
+
+class Obstructed(Exception):
+    """The loader's venue is in the way of reading."""
+
+    def __init__(self, obstacle: Lost, number: int = 0) -> None:
+        super().__init__(obstacle, number)
+        self.obstacle, self.number = obstacle, number  # of the loader
+
 
 @dataclass(frozen=True)
 class Job:
-    """One reading of one feed."""
+    """One reading of one loader."""
 
-    feed: Feed
-    indices: Indices
+    loader: Loader
+    indices: Indices = range(0)
     name: str | None = None  # measure what reaches the AutoNormalize of this name, or else `field`
     visits: int = 0  # how often one sample reaches it; 0 if that varies
     field: int | str | None = None
@@ -30,20 +52,32 @@ class Job:
     nodata: float | None = None
     tolerance: float = 0.01
     max_samples: int = 1_000_000  # of a stream with no length
-    downstream: Callable[[Any], Any] | None = None  # what is done to a batch after collating
-    holders: tuple[Any, ...] = ()  # what `downstream` uses
-    leave_out: bool = True  # known augmentations
+    downstream: Downstream | None = None
+    augmented: bool = False  # known augmentations stay on
+    keeps_samples: bool = False  # the dataset writes something after its AutoNormalize
+    trusted: bool = False  # the user has asked for this very stream to be read, whatever it connects to
     ranks: Ranks = ALONE  # that hold this very split, and share the work
     workers: int | None = None
-    isolate: bool = True  # this process runs the user's training, so it must not touch the dataset
 
     @property
-    def uses(self) -> tuple[Any, ...]:
-        return (*self.feed.uses, *self.holders)
+    def uses(self) -> tuple[object, ...]:
+        return (*self.loader.uses, *(self.downstream.uses if self.downstream else ()))
+
+    @property
+    def leave_out(self) -> bool:
+        """Whether known augmentations are switched off. A cache must get what an epoch would put into it."""
+        return not (self.augmented or self.loader.may_write)
 
     @property
     def place(self) -> str:
-        return f"{self.feed.name} data"
+        return str(self.loader.place())
+
+    def run(self, work: Callable[[Item], Result], items: Sequence[Item], **options: Any) -> Generator[Result | Lost]:
+        """Do the work in the loader's venue."""
+        may_connect = self.trusted or not self.loader.stream
+        results = venue.run(self.loader, work, items, may_connect=may_connect, also_uses=self.uses, **options)
+        with contextlib.closing(results):
+            yield from (result for _, result in results)
 
     def progress(self, total: int | None) -> tqdm[Any]:
         hidden = True if self.ranks.rank else None  # None: shown on a terminal only

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,15 +12,18 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from ..findings import DataProfError, Finding, counted
-from ..pipeline.batches import fields
-from ..pipeline.objects import walk
-from ..pipeline.values import describe, kind_of
+from ..findings import DataProfError, Finding
+from ..observe import file_guard
+from ..observe.copies import SharedByCopies
+from ..observe.fields import fields
+from ..observe.objects import walk
+from ..observe.values import describe, kind_of
+from ..words import counted
 from .axes import Axis, resolve_axis
 from .result import DEFAULT_NAME, Stats, unavailable
 
 Tap = Callable[["AutoNormalize", Any], Any]
-_tap: Tap | None = None
+_tap: contextvars.ContextVar[Tap | None] = contextvars.ContextVar("tap", default=None)
 
 WAYS_OUT = (
     "pass ckpt_path= to the Trainer; or pin them, AutoNormalize(stats=Stats.from_checkpoint(path)); or compute them on "
@@ -27,7 +31,7 @@ WAYS_OUT = (
 )
 
 
-class AutoNormalize(v2.Transform):
+class AutoNormalize(v2.Transform, SharedByCopies):
     """Normalizes with the training split's per-channel mean and std of whatever reaches this step.
 
     `DataProfiler` or `DataProfMixin` fills it in before any worker starts. It works in a v1 or v2 ``Compose``, or
@@ -78,12 +82,12 @@ class AutoNormalize(v2.Transform):
             return inpt
         if not isinstance(inpt, (torch.Tensor, np.ndarray)):
             raise self._wrong_type(inpt)
-        return self.normalize(inpt) if _tap is None else _tap(self, inpt)
+        tap = None if torch.compiler.is_compiling() else _tap.get()
+        return self.normalize(inpt) if tap is None else tap(self, inpt)
 
     def normalize(self, inpt: Any) -> Any:
         if self.stats is None:
-            message = f"{self} has no statistics. Only fit computes them, with DataProfiler or DataProfMixin, for an "
-            raise unavailable(message + "AutoNormalize of this name that training samples reach", WAYS_OUT)
+            raise self.unfilled_error()
         x = torch.from_numpy(np.array(inpt)) if isinstance(inpt, np.ndarray) else inpt
         x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
         shape = self._broadcast_shape(self.stats, inpt)
@@ -94,6 +98,10 @@ class AutoNormalize(v2.Transform):
         if isinstance(inpt, np.ndarray):
             return result.numpy()
         return tv_tensors.wrap(result, like=inpt) if isinstance(inpt, tv_tensors.TVTensor) else result
+
+    def unfilled_error(self) -> DataProfError:
+        message = f"{self} has no statistics. Only fit computes them, with DataProfiler or DataProfMixin, for an "
+        return unavailable(message + "AutoNormalize of this name that training samples reach", WAYS_OUT)
 
     def _broadcast_shape(self, stats: Stats, x: Any) -> tuple[int, ...]:
         axis, channels = stats.channel_axis, len(stats.mean)
@@ -134,9 +142,14 @@ def find_normalizers(*roots: Any) -> list[AutoNormalize]:
     return [node for node in walk(*roots) if isinstance(node, AutoNormalize)]
 
 
+def has_unfilled(*roots: object) -> bool:
+    return any(step.stats is None for step in find_normalizers(*roots))
+
+
 def pass_unfilled(step: AutoNormalize, value: Any) -> Any:
     if step.stats is not None:
         return step.normalize(value)
+    file_guard.mark_unnormalized()
     floating = value * 1.0  # as later steps expect
     return tv_tensors.wrap(floating, like=value) if isinstance(value, tv_tensors.TVTensor) else floating
 
@@ -144,9 +157,8 @@ def pass_unfilled(step: AutoNormalize, value: Any) -> Any:
 @contextlib.contextmanager
 def tapped(tap: Tap) -> Iterator[None]:
     """Let `tap` stand in for every AutoNormalize."""
-    global _tap
-    before, _tap = _tap, tap
+    token = _tap.set(tap)
     try:
         yield
     finally:
-        _tap = before
+        _tap.reset(token)

@@ -5,26 +5,28 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-import os
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 
 from ..findings import DataProfError, Finding
-from ..pipeline.augmentations import find_augmentations, switched_off
-from ..pipeline.batches import Path, fields, find_field
-from ..pipeline.isolation import heartbeat, in_child
-from ..pipeline.objects import GENERATORS, reseed, walk
-from ..pipeline.values import as_array, describe
+from ..observe import file_guard
+from ..observe.child import heartbeat
+from ..observe.fields import FieldPath, fields, find_field
+from ..observe.generators import generators_in, reseed
+from ..observe.libraries import find_augmentations, switched_off
+from ..observe.messages import comes_from_forking
+from ..observe.objects import walk
+from ..observe.stack import would_be_caught
+from ..observe.values import as_array, describe
 from .axes import resolve_axis
 from .job import Job
 from .moments import Rows
-from .normalize import AutoNormalize, pass_unfilled, sample_kind, tapped
+from .normalize import AutoNormalize, find_normalizers, pass_unfilled, sample_kind, tapped
 from .result import unavailable
 
 EVERY_NAME = "*"
@@ -38,7 +40,7 @@ class SampleError(Exception):
 
 
 class _Reached(BaseException):
-    """Ends a read once all that is wanted has been seen. The user's `except Exception` does not catch it."""
+    """Ends a read once all that is wanted has been seen. It is raised only where no `except` would catch it."""
 
 
 @dataclass
@@ -58,104 +60,100 @@ class Visit:
 
 class PlainReader:
     def __init__(self, job: Job) -> None:
-        self.job, self.feed = job, job.feed
+        self.job, self.loader = job, job.loader
         self.axis: int | None = None  # the first sample settles these four
         self.channels, self.elements = 0, 1
-        self.path: Path | None = None
+        self.path: FieldPath | None = None
         self.exhausted = False
         self.may_pool = False  # how samples differ from each other is not needed
         self._augmentations = find_augmentations(job.uses) if job.leave_out else []
-        self._generators = [node for node in walk(job.uses) if isinstance(node, GENERATORS)]
+        self._generators = generators_in(job.uses)
         self._visits: list[Visit] = []
         self._outputs: list[tuple[str, Any]] = []
-        self._unnormalized = False  # the sample being made has passed an AutoNormalize untouched
-        self._guards_files = False
+        self._names = {step.name for step in find_normalizers(job.uses) if not step.pinned}
+        self._has_all = False  # that is wanted of the sample being made
         self._batched_past_loader: bool | None = None
-        batches = not job.feed.batched if job.feed.is_loader else type(job.feed.loader).__name__.endswith("Loader")
-        self._items_are_batches = job.feed.stream and batches
-        self._simple = not (job.feed.own_collate or self._items_are_batches)
+        wraps_a_dataloader = any(isinstance(node, DataLoader) for node in walk(job.loader.source))
+        batches = (
+            not job.loader.batched if job.loader.is_dataloader else wraps_a_dataloader or bool(job.loader.batch_size)
+        )
+        self._items_are_batches = job.loader.stream and batches
+        self._simple = not (job.loader.own_collate or self._items_are_batches)
 
     @contextlib.contextmanager
     def reading(self, seed: int) -> Iterator[None]:
         """Seeded by the chunk, so that the result does not depend on who reads it."""
         tap = pass_unfilled if self.job.name is None else self._tap
-        worker = contextlib.nullcontext() if self.feed.stream else self.feed.as_worker()
-        if self.job.name is not None and in_child() and not self._guards_files:
-            self._guard_files()
-        with worker, switched_off(self._augmentations), tapped(tap), np.errstate(all="ignore"):
+        with self.loader.as_worker(), switched_off(self._augmentations), tapped(tap), np.errstate(all="ignore"):
             reseed(seed, self._generators)
             yield
 
-    def _guard_files(self) -> None:
-        """A dataset that caches its samples on disk must not keep one that we let through unnormalized."""
-
-        def refuse() -> Any:
-            if self._unnormalized:
-                raise _Reached
-
-        self._guards_files, writer = True, torch.serialization._open_zipfile_writer  # torch.save opens files in C++
-        sys.addaudithook(lambda event, args: refuse() if event == "open" and args[2] & os.O_ACCMODE else None)
-        vars(torch.serialization)["_open_zipfile_writer"] = lambda *args: refuse() or writer(*args)
-
     def _tap(self, step: AutoNormalize, value: Any) -> Any:
-        if self.job.name in (EVERY_NAME, step.name):
-            last = len(self._visits) + 1 == self.job.visits
-            kept = value if last else value.copy() if isinstance(value, np.ndarray) else value.clone()
-            self._visits.append(
-                Visit(step.name, id(step), kept, any(value is out and name == step.name for name, out in self._outputs))
-            )
-            if last:
+        if self.job.name in (EVERY_NAME, step.name) and not self._has_all:
+            chained = any(value is output and name == step.name for name, output in self._outputs)
+            self._visits.append(visit := Visit(step.name, id(step), value, chained))
+            self._has_all = self._is_last_visit()
+            if self._has_all and not self.loader.stream and not would_be_caught(_Reached):
                 raise _Reached
-        self._unnormalized |= step.stats is None and not self.feed.stream
+            visit.value = (
+                value.copy() if isinstance(value, np.ndarray) else value.clone()
+            )  # later steps may work in place
         output = pass_unfilled(step, value)
         self._outputs.append((step.name, output))
         return output
+
+    def _is_last_visit(self) -> bool:
+        if self.job.name != EVERY_NAME:
+            return len(self._visits) == self.job.visits
+        # Counting the visits needs the whole sample, which a dataset that keeps its samples must not get to finish.
+        must_end = self.job.keeps_samples or self.loader.may_write
+        return must_end and self._names <= {visit.name for visit in self._visits}
 
     def attempt(self, read: Callable[[Any], list[Any]], index: int, make: Callable[[], Any]) -> list[Any]:
         heartbeat(index)
         try:
             return read(make)
         except Exception as error:
-            self.exhausted = self.feed.stream and isinstance(error, StopIteration)
+            self.exhausted = self.loader.stream and isinstance(error, StopIteration)
             if self.exhausted:
                 return []
             raise SampleError(index, error) from error
 
     def visits(self, make: Callable[[], Any]) -> list[Visit]:
         """Make one sample, and pass it on until the AutoNormalize has been reached."""
-        self._unnormalized = False
         visits, item = self._during(make)
         for visit in visits if self._items_are_batches else ():
             visit.batched = any(getattr(leaf, "shape", 0) == visit.value.shape for leaf in fields(item).values())
             visit.batched = visit.batched and self._is_batch(visit.value)
         wanted = self.job.name == EVERY_NAME or len(visits) < max(self.job.visits, 1)
-        if not (wanted and item is not None and (self.feed.own_collate or self.job.downstream)):
+        if not (wanted and item is not None and (self.loader.own_collate or self.job.downstream)):
             return visits
         pair = [copy.deepcopy(item) for _ in range(2)] if self._batched_past_loader is None else []
         later, _ = self._during(lambda: self._pass_on([item]))
-        if later and pair and self.feed.batched:  # there it may be called on the batch, or sample by sample
+        if later and pair and self.loader.batched:  # there it may be called on the batch, or sample by sample
             doubled, _ = self._during(lambda: self._pass_on(pair))
             self._batched_past_loader = doubled[0].value.shape != later[0].value.shape
         for visit in later:
-            visit.batched = bool(self._batched_past_loader) if self.feed.batched else self._is_batch(visit.value)
+            visit.batched = bool(self._batched_past_loader) if self.loader.batched else self._is_batch(visit.value)
         return visits + later
 
     def _during(self, work: Callable[[], Any]) -> tuple[list[Visit], Any]:
-        self._visits, self._outputs = [], []
+        self._visits, self._outputs, self._has_all = [], [], False
         try:
             return self._visits, work()
         except _Reached:
+            file_guard.ended_early()
             return self._visits, None
-        except Exception:
+        except Exception as error:
             # Later steps may well fail on what is not normalized yet, but a stream does not go on after that.
-            if not self._visits or self.feed.stream:
+            if not self._visits or self.loader.stream or comes_from_forking(error):
                 raise
             return self._visits, None
 
     def _pass_on(self, items: list[Any]) -> None:
-        batch = self.feed.loader.collate_fn(items) if self.feed.batched else items[0]
+        batch = self.loader.source.collate_fn(items) if self.loader.batched else items[0]
         if self.job.downstream is not None:
-            self.job.downstream(batch)
+            self.job.downstream.run(batch)
 
     def _is_batch(self, leaf: Any) -> bool:
         """A loader that does not batch may deliver batches or samples; one picture is known by its shape."""
@@ -175,12 +173,12 @@ class PlainReader:
                 return [leaf if type(leaf) is np.ndarray else leaf.numpy()]
             except (LookupError, TypeError, AttributeError, RuntimeError):
                 self._simple = False
-        if item is not None and self.feed.own_collate:
-            item = self.feed.loader.collate_fn([item])
+        if item is not None and self.loader.own_collate:
+            item = self.loader.source.collate_fn([item])
         if item is None:
             return []
         leaf = self._pick(item)
-        return self._unbatched(leaf, self.feed.own_collate or (self._items_are_batches and self._is_batch(leaf)))
+        return self._unbatched(leaf, self.loader.own_collate or (self._items_are_batches and self._is_batch(leaf)))
 
     def _pick(self, item: Any) -> Any:
         leaves, wanted = fields(item), self.job.field
@@ -219,7 +217,7 @@ class PlainReader:
             arrays = self.attempt(self.arrays, index, make)
             if self.exhausted:
                 break
-            if len(arrays) > 1 and not self.feed.stream:
+            if len(arrays) > 1 and not self.loader.stream:
                 done.append(Rows.join([self.reduce(array[None], [index]) for array in arrays]).pooled())
                 samples += 1
                 continue

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torchvision.transforms import v2
 
-from ..findings import DataProfError, Finding, numbers
+from ..findings import DataProfError, Finding
+from ..words import numbers
 from .moments import Moments
 
 DEFAULT_NAME = "default"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import io
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -15,17 +16,24 @@ from torchvision import datasets, get_image_backend
 from torchvision import transforms as v1
 from torchvision.transforms import InterpolationMode, v2
 
-from ..pipeline.augmentations import is_augmentation
-from ..pipeline.datasets import inherits
-from ..pipeline.images import is_rotated, open_image
-from ..pipeline.isolation import heartbeat
-from ..pipeline.values import as_array
+from ..observe.child import heartbeat
+from ..observe.datasets import inherits
+from ..observe.images import is_rotated, open_image
+from ..observe.libraries import is_augmentation
+from ..observe.values import as_array
 from .moments import Rows
 from .normalize import AutoNormalize
 from .reading import PlainReader
 from .survey import makers
 
 _SMOOTH = {InterpolationMode.BILINEAR, InterpolationMode.BICUBIC, "bilinear", "bicubic"}
+
+
+class _Stage(enum.Enum):
+    PIL = enum.auto()
+    BYTES = enum.auto()
+    FLOAT = enum.auto()
+    NORMALIZED = enum.auto()
 
 
 @dataclass
@@ -51,7 +59,7 @@ def _tampered(step: Any) -> bool:
 
 
 def known_chain(transform: Any, reader: PlainReader) -> Chain | None:
-    chain, stage = Chain(), "PIL"  # then "bytes", "float", "normalized"
+    chain, stage = Chain(), _Stage.PIL
     for step in _flattened(transform):
         kind = type(step)
         if _tampered(step):
@@ -61,27 +69,29 @@ def known_chain(transform: Any, reader: PlainReader) -> Chain | None:
         if kind in (v2.Identity, v2.ToPureTensor) or (reader.job.leave_out and is_augmentation(step)):
             continue
         if kind in (v1.Resize, v2.Resize) and step.interpolation in _SMOOTH and step.size is not None:
-            if not (stage == "PIL" or (stage == "bytes" and kind is v2.Resize and step.antialias)):
+            if not (stage is _Stage.PIL or (stage is _Stage.BYTES and kind is v2.Resize and step.antialias)):
                 return None
             chain.geometry.append(v2.Resize(step.size, step.interpolation, step.max_size, antialias=True))
-        elif kind in (v1.CenterCrop, v2.CenterCrop) and stage != "normalized":
+        elif kind in (v1.CenterCrop, v2.CenterCrop) and stage is not _Stage.NORMALIZED:
             chain.geometry.append(v2.CenterCrop(step.size))
-        elif kind in (v1.PILToTensor, v2.PILToTensor, v2.ToImage) and stage == "PIL":
-            stage = "bytes"
-        elif kind in (v1.ToTensor, v2.ToTensor) and stage == "PIL":
-            stage, chain.gain = "float", 1 / 255
-        elif kind in (v2.ToDtype, v1.ConvertImageDtype, v2.ConvertImageDtype) and stage == "bytes":
+        elif kind in (v1.PILToTensor, v2.PILToTensor, v2.ToImage) and stage is _Stage.PIL:
+            stage = _Stage.BYTES
+        elif kind in (v1.ToTensor, v2.ToTensor) and stage is _Stage.PIL:
+            stage, chain.gain = _Stage.FLOAT, 1 / 255
+        elif kind in (v2.ToDtype, v1.ConvertImageDtype, v2.ConvertImageDtype) and stage is _Stage.BYTES:
             if step.dtype not in (torch.float32, torch.float64):
                 return None
-            stage, chain.gain = "float", 1 / 255 if getattr(step, "scale", True) else 1.0
-        elif kind in (v1.Normalize, v2.Normalize) and stage in ("float", "normalized") and np.min(step.std) > 0:
+            stage, chain.gain = _Stage.FLOAT, 1 / 255 if getattr(step, "scale", True) else 1.0
+        elif (
+            kind in (v1.Normalize, v2.Normalize) and stage in (_Stage.FLOAT, _Stage.NORMALIZED) and np.min(step.std) > 0
+        ):
             mean, std = np.asarray(step.mean, float), np.asarray(step.std, float)
-            stage, chain.gain, chain.offset = "normalized", chain.gain / std, (chain.offset - mean) / std
+            stage, chain.gain, chain.offset = _Stage.NORMALIZED, chain.gain / std, (chain.offset - mean) / std
         elif not (kind is AutoNormalize and step.stats is None):
             return None
     if reader.job.name is not None:
         return None
-    chain.gain = 1 / 255 if stage == "PIL" else chain.gain
+    chain.gain = 1 / 255 if stage is _Stage.PIL else chain.gain
     return chain
 
 
@@ -130,7 +140,7 @@ class FolderShortcut:
             except Exception:  # the plain path then reads the file, or says what is wrong with it
                 others.append(index)
         fast = Rows.of_histograms(np.array(histograms, float).reshape(-1, 3, 256))
-        plain, _ = self.reader.rows(makers(self.reader.feed, np.array(others)))
+        plain, _ = self.reader.rows(makers(self.reader.loader, np.array(others)))
         return Rows.join([fast.mapped(self.chain.gain, self.chain.offset), *([plain] if plain else [])])
 
     def _decode(self, path: str) -> np.ndarray:
@@ -173,7 +183,7 @@ def in_memory(dataset: Any) -> bool:
 
 def find_shortcut(dataset: Any, reader: PlainReader) -> Shortcut | None:
     job = reader.job
-    if reader.feed.own_collate:
+    if reader.loader.own_collate:
         return None
     if type(dataset) in (np.ndarray, torch.Tensor) or _is(dataset, TensorDataset):
         source = dataset.tensors[reader.path[0]] if isinstance(dataset, TensorDataset) and reader.path else dataset

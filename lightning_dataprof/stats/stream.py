@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 import numpy as np
 
-from ..pipeline.isolation import Lost, isolated_map
+from ..observe.child import Lost
 from .job import Estimate, Job
 from .moments import Moments
 from .reading import PlainReader, SampleError
@@ -18,25 +18,25 @@ from .result import unavailable
 from .survey import caught, explain, makers
 
 SHORTEST_READ = 100_000
+_ELEMENTS_PER_CHUNK, _LARGEST_CHUNK = 2**22, 1000
 
 
 def read_stream(job: Job) -> Estimate:
-    reader, stream = PlainReader(job), job.feed.dataset
-    items = functools.cache(lambda: makers(job.feed, None))  # started by whichever process reads
+    reader, stream = PlainReader(job), job.loader.dataset
+    items = functools.cache(lambda: makers(job.loader, None))  # started by whichever process reads
 
     def next_chunk(number: int) -> tuple[Any, ...]:
         with reader.reading(number):
-            size = min(max(2**22 // reader.elements, 1), 1000) if number else 1
+            size = min(max(_ELEMENTS_PER_CHUNK // reader.elements, 1), _LARGEST_CHUNK) if number else 1
             rows, count = reader.rows(itertools.islice(items(), size))
         return rows and Moments.of(rows), count, reader.axis, reader.exhausted
 
-    fork = job.isolate or not isinstance(stream, Iterator)
-    chunks = isolated_map(lambda n: caught(lambda: next_chunk(n)), range(2**62), uses=job.uses, fork=fork)
+    chunks = job.run(lambda number: caught(lambda: next_chunk(number)), range(sys.maxsize))
     length = len(stream) if hasattr(stream, "__len__") else None
     total = earlier = None
     samples, checkpoint = 0, SHORTEST_READ // 2
     with job.progress(length) as bar, contextlib.closing(chunks):
-        for _, chunk in chunks:
+        for chunk in chunks:
             if isinstance(chunk, (Lost, SampleError)):
                 raise explain(job, chunk)
             moments, count, axis, exhausted = chunk
@@ -53,8 +53,7 @@ def read_stream(job: Job) -> Estimate:
                 fix = "run compute_stats on a finite, shuffled part, or with a larger max_samples=; pin the result"
                 raise unavailable(message, fix, job.place)
     if total is None:
-        fix = "if it feeds on a queue or a pipe, pin the values: AutoNormalize(stats=Stats(mean, std))"
-        raise unavailable("the stream yields nothing when read from a child process", fix, job.place)
+        raise unavailable("the stream yields nothing", "check its source, or pin the values with stats=", job.place)
     return Estimate(total, samples, samples, 0.0, axis)
 
 

@@ -2,33 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..checks.failures import unreadable_samples
-from ..findings import DataProfError, Finding
-from ..pipeline.augmentations import find_augmentations
-from ..pipeline.datasets import Indices, take
-from ..pipeline.failure import error_text, user_line
-from ..pipeline.feeds import Feed
-from ..pipeline.isolation import Lost, in_child, isolated, portable
-from ..pipeline.scan import PATIENCE, named, scan_indices
-from .job import Job
+from ..findings import DataProfError, Finding, Log
+from ..observe.ahead import read_one
+from ..observe.child import Ending, Lost, in_child, portable
+from ..observe.datasets import Indices, take
+from ..observe.libraries import find_augmentations
+from ..observe.loader import Loader, Venue
+from ..observe.messages import comes_from_forking
+from ..observe.scan import FailedSample, unread
+from ..observe.stack import user_line
+from ..observe.venue import is_obstacle
+from ..rules import judge
+from ..words import error_text
+from .job import Job, Obstructed
 from .moments import Rows
-from .normalize import pass_unfilled, tapped
+from .normalize import has_unfilled, pass_unfilled, tapped
 from .reading import EVERY_NAME, PlainReader, SampleError
 from .result import unavailable
 
 Result = TypeVar("Result")
-_SURVEYED = 8
+_SURVEYED, _SURVEYED_OF_A_STREAM, _PARTS_SURVEYED = 8, 2, 64
 
 
 class NeedsAugmentations(Exception):
@@ -40,19 +43,20 @@ class Survey:
     reader: PlainReader
     rows: Rows | None  # of the surveyed samples
     seconds: float  # for one sample
-    forks: bool  # the dataset is known to work in a forked child
 
 
 def surveyed(indices: Indices) -> np.ndarray:
     return take(indices, np.unique(np.linspace(0, len(indices) - 1, _SURVEYED).astype(np.int64)))
 
 
-def makers(feed: Feed, indices: Any) -> Iterator[tuple[int, Callable[[], Any]]]:
+def makers(loader: Loader, indices: Any) -> Iterator[tuple[int, Callable[[], Any]]]:
     """For each index, a function that makes its sample. A stream is started afresh and gives its next item."""
-    if feed.stream:
-        items = (item for item in itertools.chain(feed.dataset))  # so that a failure to start is one of the first item
+    if loader.stream:
+        items = (
+            item for item in itertools.chain(loader.dataset)
+        )  # so that a failure to start is one of the first item
         return zip(itertools.count(), itertools.repeat(items.__next__))
-    getitem = feed.dataset.__getitem__
+    getitem = loader.dataset.__getitem__
     return ((index, functools.partial(getitem, index)) for index in indices.tolist())
 
 
@@ -63,28 +67,15 @@ def caught(work: Callable[[], Result]) -> Result | SampleError:
         return SampleError(failure.index, portable(failure.error)) if in_child() else failure
 
 
-def _carefully(job: Job, work: Callable[[], Result]) -> tuple[Result, bool]:
-    """Do `work` in a child if the job asks for that and the dataset allows it; also say whether it was done there."""
-    feed = job.feed
-    if job.isolate and feed.forkable:
-        result = isolated(lambda: caught(work), uses=job.uses, patience=60)
-        if not isinstance(result, (Lost, SampleError)):
-            return result, True
-        if feed.stream or (isinstance(result, Lost) and (result.died or result.at != job.indices[0])):
-            raise explain(job, result)
-    elif job.isolate and feed.stream:
-        message = "a stream can be read without using it up only in a forked child: on Linux, and if it holds no socket"
-        raise unavailable(message, "compute the values once and pin them: AutoNormalize(stats=compute_stats(stream))")
-    result = isolated(lambda: caught(work), uses=job.uses, fork=False)
+def _once(job: Job, work: Callable[[], Result]) -> Result:
+    (result,) = job.run(caught, [work])
     if isinstance(result, (Lost, SampleError)):
         raise explain(job, result)
-    return result, False
+    return result
 
 
 def survey(job: Job) -> Survey:
-    reader, chosen = PlainReader(job), surveyed(job.indices)
-
-    marks = []
+    reader, marks = PlainReader(job), []
 
     def timed(items: Iterator[Any]) -> Iterator[Any]:
         marks.append(time.perf_counter())
@@ -93,63 +84,82 @@ def survey(job: Job) -> Survey:
             marks.append(time.perf_counter())
 
     def look() -> tuple[Any, ...]:
-        marks.clear()
         with reader.reading(0):
-            rows, _ = reader.rows(timed(makers(job.feed, chosen)))
+            rows, _ = reader.rows(timed(makers(job.loader, surveyed(job.indices))))
         seconds = statistics.median(b - a for a, b in itertools.pairwise(marks))
         return rows, seconds, reader.axis, reader.channels, reader.elements, reader.path
 
-    (rows, seconds, reader.axis, reader.channels, reader.elements, reader.path), forked = _carefully(job, look)
-    return Survey(reader, rows, seconds, forked)
+    rows, seconds, reader.axis, reader.channels, reader.elements, reader.path = _once(job, look)
+    return Survey(reader, rows, seconds)
+
+
+class _Seen(NamedTuple):
+    """A `Visit`, without its values."""
+
+    name: str
+    step: int
+    chained: bool
+    channels: int
 
 
 def names_reached(job: Job) -> dict[str, int]:
-    """The AutoNormalize names that training samples reach, in order, with how often one sample does."""
-    job = replace(job, name=EVERY_NAME, leave_out=False)
-    reader, feed = PlainReader(job), job.feed
-    firsts = [part.outer[:1] for part in feed.layout.parts(job.indices)[:64]] if not feed.stream else []
+    """The AutoNormalize names that samples reach, in order, with how often one sample does; 0 if that varies."""
+    job = replace(job, name=EVERY_NAME, augmented=True)
+    reader, loader = PlainReader(job), job.loader
+    firsts = [] if loader.stream else [part.outer[:1] for part in loader.layout.parts(job.indices)[:_PARTS_SURVEYED]]
     chosen = np.concatenate([surveyed(job.indices), *firsts])
 
-    def look() -> list[list[tuple[str, int, int, int]]]:
-        found = []
+    def look() -> list[list[_Seen]]:
         with reader.reading(0):
-            for index, make in itertools.islice(makers(feed, chosen), 2 if feed.stream else None):
-                visits = reader.attempt(reader.visits, index, make)
-                found.append([(visit.name, visit.step, visit.chained, visit.channels) for visit in visits])
-        return found
+            items = itertools.islice(makers(loader, chosen), _SURVEYED_OF_A_STREAM if loader.stream else None)
+            samples = (reader.attempt(reader.visits, index, make) for index, make in items)
+            return [[_Seen(v.name, v.step, v.chained, v.channels) for v in visits] for visits in samples]
 
     counts: dict[str, set[int]] = {}
-    for visits in _carefully(job, look)[0]:
-        for name in dict.fromkeys(visit[0] for visit in visits):
-            _, steps, sources, channels = zip(*(visit for visit in visits if visit[0] == name))
-            again = len(set(channels)) > 1 or (not feed.stream and any(sources))
-            if len(set(steps)) > 1 or again:
+    for visits in _once(job, look):
+        for name in dict.fromkeys(visit.name for visit in visits):
+            own = [visit for visit in visits if visit.name == name]
+            on_other_fields = len({visit.step for visit in own}) > 1 or len({visit.channels for visit in own}) > 1
+            if on_other_fields or (not loader.stream and any(visit.chained for visit in own)):
                 message = f"one sample passes AutoNormalize {name!r} twice: on different fields, or in one chain"
                 raise unavailable(message, "remove one, or give each its own name=; for two views, share one instance")
-            counts.setdefault(name, set()).add(len(steps))
-    return {name: min(seen) if len(seen) == 1 and not feed.stream else 0 for name, seen in counts.items()}
+            counts.setdefault(name, set()).add(len(own))
+    return {name: min(seen) if len(seen) == 1 and not loader.stream else 0 for name, seen in counts.items()}
 
 
 def explain(job: Job, trouble: Lost | SampleError) -> Exception:
-    """Name the sample that stopped a pass, in the words of the checks."""
-    feed, index = job.feed, trouble.at if isinstance(trouble, Lost) else trouble.index
-    place = job.place + ("" if index is None else f", item {index}" if feed.stream else f", {named(feed, index)}")
-    fix = "mend or drop that sample"
-    if feed.stream:
-        fix = "if it cannot be read twice or from a child process, pin them: AutoNormalize(stats=Stats(mean, std))"
+    """What to raise for the trouble that stopped a pass: a finding that names the sample, if that is to blame."""
+    loader, index = job.loader, trouble.at if isinstance(trouble, Lost) else trouble.index
+    place = str(loader.place().at(None if index is None else unread(loader, index)))
     if isinstance(trouble, Lost):
-        what = f"killed its process ({trouble.died})" if trouble.died else f"hangs for {trouble.seconds:.0f} s"
-        code = "sample-fails" if trouble.died else "sample-hangs"
-        return DataProfError([Finding(code, "error", place, f"reading this sample {what}", fix)])
+        return _explain_lost(job, trouble, place)
     error = trouble.error
     if isinstance(error, DataProfError) and error.findings:
         return DataProfError([replace(error.findings[0], place=place)])
-    if not feed.stream:
-        with tapped(pass_unfilled), contextlib.suppress(Exception):
-            scan = scan_indices(feed, [trouble.index], {trouble.index}, 1, time.monotonic() + PATIENCE)
-            if findings := list(unreadable_samples(scan)):
-                return DataProfError(findings)
+    if loader.venue is not Venue.COPY and comes_from_forking(error):
+        return Obstructed(Lost(Ending.STRANDED, error_text(error)), loader.number)
+    if not loader.stream and not (loader.may_write and has_unfilled(job.uses)):
+        with tapped(pass_unfilled):
+            scan = read_one(loader, trouble.index)
+        if scan.obstacle is not None and not scan.obstacle.unnormalized:
+            return Obstructed(scan.obstacle, loader.number)
+        if findings := judge((record for record in scan.records() if isinstance(record, FailedSample)), Log()):
+            return DataProfError(findings)
     if job.leave_out and find_augmentations(job.uses):
         return NeedsAugmentations()
     message = "reading for statistics fails" + (f" in {line}" if (line := user_line(error)) else "")
+    fix = "mend or drop that sample, or pin the values: AutoNormalize(stats=Stats(mean, std))"
     return DataProfError([Finding("stats-unavailable", "error", place, message, fix, error_text(error), cause=error)])
+
+
+def _explain_lost(job: Job, lost: Lost, place: str) -> Exception:
+    if is_obstacle(lost):
+        return Obstructed(lost, job.loader.number)
+    if lost.ending is Ending.SIGNALLED:
+        message = f"the process that read for statistics was ended from outside ({lost.detail})"
+        return unavailable(message, "see whether memory ran out, or pin the values with stats=", job.place)
+    if lost.ending is Ending.CRASHED:
+        code, what = "sample-fails", f"killed its process ({lost.detail})"
+    else:
+        code, what = "sample-hangs", f"hangs for {lost.seconds:.0f} s"
+    return DataProfError([Finding(code, "error", place, f"reading this sample {what}", "mend or drop that sample")])

@@ -1,0 +1,375 @@
+"""The one orchestrator, behind the callback, the mixin and `check`. It knows nothing of Lightning.
+
+Loaders come in; `observe` makes records of them; `rules` turn those into findings; the log and the report keep those.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+import torch
+
+from .findings import DataProfError, FailOn, Finding, Gap, Log, Why
+from .monitor.advice import sample_cost
+from .monitor.forecast import forecast, in_flight
+from .observe import ahead, holdings, venue
+from .observe.child import Lost, can_seal
+from .observe.failure import Failure
+from .observe.fields import fields
+from .observe.limits import Limited
+from .observe.loader import Loader
+from .observe.machine import ALONE, Ranks
+from .observe.model import ModelStep
+from .observe.record import Record
+from .observe.roles import Role
+from .observe.sample import DETAILED
+from .observe.scan import Comparison, FailedSample, Scan, Setting
+from .observe.trials import Stepper, Trial, ordinary_trial, run_trials
+from .observe.watch import Seen
+from .observe.workers import copied_generators
+from .report.report import Report, step_rows
+from .rules import CODES, judge, lacks_samples
+from .rules.contract import DeclaredBatch, DeclaredSamples, Expect, as_expect
+from .rules.failures import FailedLoader
+from .rules.preprocessing import is_like_train
+from .stats.normalize import find_normalizers, has_unfilled, pass_unfilled, tapped
+from .stats.ownership import PastLoader, Statistics
+from .stats.result import Stats
+
+# Shares of the time budget. The rest is for the rules, and for ending children.
+READING_SHARE, TRYING_SHARE = 0.55, 0.25
+_GENERATORS_SHARE, _LONGEST_FOR_GENERATORS = 0.125, 10.0
+_TRAIN_WEIGHT = 1.5  # train gets this many times the reading time of another loader
+_GLIMPSE_SECONDS = 0.5  # of training data that no loader has been asked for
+_ROLES_BY_LIMIT = {Limited.LABEL: Role.LABEL, Limited.ID: Role.TOKENS}
+
+
+@dataclass(frozen=True)
+class Options:
+    expect: Expect
+    fail_on: FailOn = "error"
+    ignore: frozenset[str] = frozenset()
+    budget: float = 3.0
+
+    @classmethod
+    def of(cls, expect: Any, fail_on: FailOn, ignore: Iterable[str], budget: float) -> Options:
+        if fail_on not in get_args(FailOn):
+            raise ValueError(f"fail_on must be 'error', 'warning' or 'never', got {fail_on!r}")
+        codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
+        if unknown := sorted(codes - CODES):
+            raise ValueError(f"cannot ignore {unknown}: the finding codes are {', '.join(sorted(CODES))}")
+        if not budget > 0:
+            raise ValueError(f"budget must be a positive number of seconds, got {budget}")
+        return cls(as_expect(expect), fail_on, codes, budget)
+
+    def joined(self, other: Options) -> Options:
+        """With the other's contract and ignored codes too."""
+        return replace(self, expect={**other.expect, **self.expect}, ignore=other.ignore | self.ignore)
+
+
+class Inspection:
+    """All that is found out about the loaders of one run, or of one call.
+
+    Args:
+        holder: What the loaders come from: the DataModule, or a model with loader hooks.
+        asked_for: Reading was asked for by name, so it goes on where a sealed child cannot.
+        silent: Give no warnings.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        setting: Setting,
+        holder: object,
+        past_loader: PastLoader,
+        asked_for: bool = False,
+        silent: bool = False,
+    ) -> None:
+        self.options, self.setting, self.holder, self.asked_for = options, setting, holder, asked_for
+        self.log = Log(options.fail_on, options.ignore, silent)
+        self.report = Report(self.log.findings, self.log.not_checked, gaps=self.log.gaps)
+        self.statistics = Statistics(self.log, past_loader)
+        self.ranks = ALONE
+        self.scans: dict[str, Scan] = {}  # by loader name
+        self.train: Scan | None = None  # what the other splits are compared with
+        self.held_back: list[Loader] = []  # to be read again once the start hooks have run
+        self._train_is_a_glimpse = False
+        self._reading_seconds = options.budget * READING_SHARE
+
+    # The spine. `before_use` is called when loaders have been made, and before any sample of theirs is used.
+
+    def before_use(self, loaders: Sequence[Loader], others_to_come: Sequence[str] = ()) -> None:
+        """`others_to_come` are the splits that will want their share of the time. Every rank must call this."""
+        self.fill_statistics(loaders)
+        self.read_ahead(loaders, others_to_come)
+        self.hold_back_unfinished(loaders)
+        self.judge_samples(loaders)
+        self.share_between_ranks()
+        self.log.tell()
+
+    def fill_statistics(self, loaders: Sequence[Loader]) -> None:
+        with self.log.protect("finding AutoNormalize"):
+            self.statistics.fill(loaders, self.ranks)
+            if self.statistics.has_seen_training_data or not self.asked_for:
+                self.statistics.refuse_unfilled(loaders)
+        self.report.stats = {name: Stats.from_dict(stats) for name, stats in self.statistics.saved.items()}
+
+    def read_ahead(self, loaders: Sequence[Loader], others_to_come: Sequence[str] = ()) -> None:
+        def weight(split: str) -> float:
+            return _TRAIN_WEIGHT if split == "train" else 1.0
+
+        queue = sorted(loaders, key=lambda loader: loader.split == "train")  # train gets what the others leave
+        for position, loader in enumerate(queue):
+            waiting = [other.split for other in queue[position:]] + list(others_to_come)
+            seconds, began = self._reading_seconds * weight(loader.split) / sum(map(weight, waiting)), time.monotonic()
+            self._keep(self._read(loader, seconds, self.ranks))
+            self._reading_seconds -= time.monotonic() - began
+        scans = [self.scans[loader.name] for loader in queue]
+        for scan, shares in zip(scans, zip(*self.ranks.gather([(scan.read, scan.stopped_by) for scan in scans]))):
+            scan.read = sum(read for read, _ in shares)
+            scan.stopped_by = next((gap for _, gap in shares if gap), None)
+
+    def hold_back_unfinished(self, loaders: Sequence[Loader]) -> None:
+        """What looks wrong in a dataset that a start hook may yet complete is not held against it."""
+        for loader in loaders:
+            with self.log.protect(f"judging {loader.name} samples"):
+                findings = judge(self._records_of(self.scans[loader.name]), self.log) if loader.unfinished else []
+                if any(finding.severity != "note" for finding in findings):
+                    self.held_back.append(loader)
+                    why = loader.gap(f"{loader.name} samples", Why.NOT_REACHED, "a start hook may yet change them")
+                    self._keep(Scan(loader, self.setting, stopped_by=why))
+
+    def judge_samples(self, loaders: Sequence[Loader]) -> None:
+        for loader in loaders:
+            with self.log.protect(f"judging {loader.name} samples"):
+                self.judge(self._records_of(self.scans[loader.name]))
+                self._describe(self.scans[loader.name])
+        if self.train is not None and self._train_is_a_glimpse:  # say so if what fails here fails in train too
+            causes = {(finding.code, finding.subject) for finding in self.report.errors}
+            failed = (record for record in self.train.records() if isinstance(record, FailedSample))
+            self.log.add(finding for finding in judge(failed, self.log) if (finding.code, finding.subject) in causes)
+
+    def judge(self, records: Iterable[Record]) -> None:
+        self.log.add(judge(records, self.log))
+
+    def share_between_ranks(self) -> None:
+        """Give every rank the findings and gaps of all. Every rank must call this."""
+        for findings, gaps in self.ranks.gather((self.log.findings, self.log.gaps)) if self.ranks.size > 1 else ():
+            self.take_over(findings, gaps)
+
+    def take_over(self, findings: Sequence[Finding], gaps: Sequence[Gap]) -> None:
+        """From another rank."""
+        self.log.add(list(findings))
+        known = {(gap.what, gap.why) for gap in self.log.gaps}
+        for gap in [gap for gap in gaps if gap.why is Why.OWN_FAULT and (gap.what, gap.why) not in known]:
+            self.log.add_gap(gap)
+
+    def by_hand(self, loaders: Sequence[Loader], go_on_unfilled: bool = False) -> None:
+        """With no Trainer, and so no batches to come: `before_use`, and what those batches would have shown."""
+        try:
+            self.fill_statistics(loaders)
+        except DataProfError as error:
+            if not go_on_unfilled:
+                raise
+            self.note_error(error)
+        if self.lacks_statistics(loaders):
+            self.log.add_gap(
+                Gap("what follows AutoNormalize, and the model", Why.NOT_REACHED, "there are no statistics")
+            )
+        elif not self.setting.with_model:
+            self.log.add_gap(Gap("the batches against a model", Why.NOT_REACHED, "none was given"))
+        self.read_ahead(loaders)
+        self.judge_samples(loaders)
+        for loader in loaders:
+            with self.log.protect(f"the contract on {loader.name} batches"):
+                self._check_contract_on_a_batch(self.scans[loader.name])
+        self.log.tell()
+
+    def lacks_statistics(self, loaders: Sequence[Loader]) -> bool:
+        return self.statistics.is_lacking_for(loaders) and not self.statistics.has_computed
+
+    # What comes later: the run's own reads, and the model.
+
+    def needs_watching(self, loader: Loader) -> bool:
+        """Whether reading ahead has left the steps of this loader unseen."""
+        scan = self.scans.get(loader.name)
+        return scan is not None and not scan.watched and not scan.rests_on(DETAILED)
+
+    def add_watched(self, loader: Loader, seen: Seen) -> None:
+        """Judge again, with what the run's own reads have shown."""
+        if seen.own_fault:
+            self.log.own_fault(f"watching {loader.name} samples", seen.own_fault)
+        self._keep(self.scans[loader.name].with_more(seen.samples))
+        self.judge_samples([loader])
+
+    def look_again(self, split: str, certain: bool) -> None:
+        """Read and judge afresh, on this rank alone, the loaders of a split that were held back."""
+        loaders = [loader for loader in self.held_back if loader.split == split]
+        self.held_back = [loader for loader in self.held_back if loader.split != split]
+        for loader in loaders:
+            scan = self._read(replace(loader), self.options.budget * READING_SHARE / (len(loaders) + 1), ALONE)
+            self._keep(replace(scan, certain=scan.certain and certain))
+        self.judge_samples(loaders)
+
+    def explain_failed_batch(self, loader: Loader, indices: list[int], seen: Seen | None, error: Exception) -> None:
+        """Name the sample that made a loader raise: by reading its batch again in a sealed child, or as it was seen."""
+        known, read_again = self.scans.get(loader.name) or Scan(loader), []
+        scans = []
+        if indices and can_seal() and (known.obstacle is None or known.obstacle.effect is None):
+            scans.append(ahead.read_batch(loader, indices))
+            read_again = indices if scans[0].is_whole else []
+        if seen is not None:
+            scans.append(Scan(loader, samples=seen.samples, bad_batch=seen.bad_batch))
+        for scan in scans:
+            records = [*(record for record in scan.records() if isinstance(record, FailedSample)), scan]
+            if errors := [finding for finding in judge(records, self.log) if finding.severity == "error"]:
+                return self.log.add(errors)
+        self.judge([FailedLoader(known, Failure.of(error), read_again)])
+
+    def try_model(self, model: torch.nn.Module, stepper: Stepper, trials: Sequence[Trial], seconds: float) -> set[str]:
+        """Returns the names of the loaders that had a trial left untried."""
+        untried = set()
+        for trial, outcome in run_trials(model, stepper, trials, time.monotonic() + seconds, self.asked_for):
+            if isinstance(outcome, Gap):
+                self.log.add_gap(outcome)
+                untried.add(trial.scan.loader.name)
+            elif self.judge_model_step(outcome):
+                break  # other batches would most likely fail for the same reason
+        return untried
+
+    def judge_model_step(self, step: ModelStep) -> bool:
+        """Returns whether it stops the run."""
+        scan, train = step.scan, self.train
+        if step.seen.own_fault:
+            self.log.own_fault(f"watching the model's step on {scan.loader.name} batches", step.seen.own_fault)
+        if train is not None and scan.split != "train":
+            step.train, step.like_train = train, "train" in self.scans and is_like_train(scan, train)
+        findings = judge(step.records(), self.log)
+        self.log.add(findings)
+        limits = step.seen.limits_by_field().items()
+        used_as = {
+            path: _ROLES_BY_LIMIT[limit.what] for path, limit in limits if limit and limit.what in _ROLES_BY_LIMIT
+        }
+        if self.scans.get(scan.loader.name) is scan and not used_as.keys() <= scan.used_as.keys():
+            scan.learn_roles(used_as)
+            self.judge(self._comparisons(scan))
+        return any(self.log.stops(finding.code, finding.severity) for finding in findings)
+
+    def _check_contract_on_a_batch(self, scan: Scan) -> None:
+        """With a collate_fn of the user's own, the samples do not tell what the batches will be."""
+        trial, loader = ordinary_trial(scan), scan.read_from or scan.loader
+        if self.options.expect and trial is not None and loader.own_collate and not scan.bad_batch:
+
+            def leaves() -> Any:
+                with loader.as_worker():
+                    return fields(loader.fetch(trial.indices))
+
+            found = venue.run_once(loader, leaves)
+            if isinstance(found, Lost):
+                self.log.add_gap(loader.gap(f"the contract on {loader.name} batches", *ahead.why_lost(found, "one")))
+            else:
+                self.judge([DeclaredBatch(scan, self.options.expect, found)])
+
+    def glimpse_training_data(self, samples: int | None) -> None:
+        """Read a little of the training dataset that the holder has built, to compare the other splits with."""
+        with self.log.protect("looking at the training data"):
+            loader = holdings.held_training_data(self.holder)
+            if loader is not None and not has_unfilled(loader.uses):
+                is_alike = samples is None and find_normalizers(loader.uses)  # by construction, so none need be read
+                scan = Scan(loader) if is_alike else ahead.read_sealed(loader, _GLIMPSE_SECONDS, most=samples)
+                self.train = replace(scan, setting=self.setting, holdings=holdings.Holdings.of(loader))
+                self._train_is_a_glimpse = samples is not None
+                if self._train_is_a_glimpse:
+                    self.scans["train"] = self.train
+
+    def carry_over(self, earlier: Report, splits: Iterable[str]) -> None:
+        """Keep of an earlier run's report what does not concern the splits that are run anew."""
+        anew = set(splits)
+        self.log.add_told(f for f in earlier.findings if f.severity != "error" and not f.splits & anew)
+        self.log.set_gaps("earlier", (gap for gap in earlier.gaps if gap.split and gap.split not in anew))
+        for name in ("memory", "speed", "read", "steps"):
+            kept = {key: item for key, item in getattr(earlier, name).items() if key.partition("[")[0] not in anew}
+            getattr(self.report, name).update(kept)
+
+    def note_error(self, error: DataProfError) -> None:
+        """Keep the findings of an error that is on its way out."""
+        known = {finding.message for finding in self.log.findings}
+        self.log.add_told(replace(f, subject=f.subject or f.message) for f in error.findings if f.message not in known)
+
+    # The parts.
+
+    def _read(self, loader: Loader, seconds: float, ranks: Ranks) -> Scan:
+        scan = Scan(loader, stopped_by=loader.gap(f"{loader.name} samples", Why.NOT_REACHED, "reading them failed"))
+        with self.log.protect(f"reading {loader.name} samples"), tapped(pass_unfilled):
+            if self.asked_for:
+                scan = ahead.read_anyhow(loader, seconds, has_unfilled(loader.uses))
+            else:
+                scan = ahead.read_sealed(loader, seconds, ranks)
+            scan.holdings = holdings.Holdings.of(loader)
+            if scan.good and scan.obstacle is None and loader.split == "train":
+                seconds = min(self.options.budget * _GENERATORS_SHARE, _LONGEST_FOR_GENERATORS)
+                scan.copied_generators = copied_generators(loader, seconds)
+        scan.setting = self.setting
+        return scan
+
+    def _keep(self, scan: Scan) -> None:
+        self.scans[scan.loader.name] = scan
+        if scan.split == "train" and scan.loader.number == 0:
+            self.train, self._train_is_a_glimpse = scan, False
+
+    def _records_of(self, scan: Scan) -> Iterator[Record]:
+        yield from scan.records()
+        if self.options.expect:
+            yield DeclaredSamples(scan, self.options.expect)
+        yield from self._comparisons(scan)
+
+    def _comparisons(self, scan: Scan) -> Iterator[Comparison]:
+        """Of this split with train; or, if it is train, of every other split that has come before it."""
+        train = self.train
+        if train is None or self._train_is_a_glimpse:
+            return
+        for other in self.scans.values() if scan is train else [scan]:
+            if other.split != "train":
+                shares = holdings.share_a_dataset(other.loader, train.loader)
+                idle = holdings.idle_augmentations(self.holder, train.loader) if shares else []
+                yield Comparison(other, train, holdings.shared_entries(other.loader, train.loader), shares, idle)
+
+    def _describe(self, scan: Scan) -> None:
+        loader, report = scan.loader, self.report
+        memory = forecast(scan)
+        if not scan.watched or loader.key not in report.memory:  # else real batches have been weighed by now
+            report.memory[loader.key] = memory
+            self.judge(in_flight(loader, memory, self.ranks))
+        else:
+            report.memory[loader.key].fill_in(memory)
+        report.speed[loader.key], report.steps[loader.key] = sample_cost(scan), step_rows(scan)
+        total = len(loader.reachable) if loader.reachable is not None else scan.read if scan.is_whole else None
+        if total is not None:
+            report.read[loader.name] = (min(scan.read, total), total)
+        for table in (report.memory, report.speed, report.steps, report.read):  # train first, though val may come first
+            table.update({key: table.pop(key) for key in list(table) if key.partition("[")[0] != "train"})
+        self.log.set_gaps(loader.name, _gaps_of(scan, total))
+        if fault := next((sample.own_fault for sample in scan.samples if sample.own_fault), ""):
+            self.log.own_fault(f"tracing {loader.name} samples", fault)
+
+
+def _gaps_of(scan: Scan, total: int | None) -> Iterator[Gap]:
+    loader, name = scan.loader, scan.loader.name
+    if scan.stopped_by is not None and (total is None or scan.read < total):
+        if total is not None:
+            yield replace(scan.stopped_by, what=f"{total - scan.read:,} of {total:,} {name} samples")
+        else:
+            yield replace(scan.stopped_by, what=f"{name} samples" + f" past the first {scan.read}" * bool(scan.read))
+    if scan.good and any(map(lacks_samples, [scan, *scan.steps[:1]])):
+        yield loader.gap(f"some rules on the values of {name} samples", Why.TOO_FEW)
+    if opaque := next((sample.opaque for sample in scan.samples if sample.opaque), ""):
+        yield loader.gap(f"the inside of {name} samples", Why.OUT_OF_SIGHT, opaque)
+    if loader.assumed:
+        yield loader.gap(f"{name} batches", Why.NOT_REACHED, "a dataset was given, not its loader")
+    elif not (loader.plain or loader.stream):
+        yield loader.gap(
+            f"{name} batches before the run", Why.OUT_OF_SIGHT, f"{type(loader.source).__name__} makes them its own way"
+        )

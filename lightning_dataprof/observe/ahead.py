@@ -1,0 +1,277 @@
+"""Reads a loader's samples ahead of the run, as many as time allows, and keeps only what the run would see too."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tqdm.auto import tqdm
+
+from ..findings import DataProfError, Gap, Why
+from . import samplers, venue
+from .child import Ending, Lost, can_seal, in_one_child
+from .columns import suspects
+from .datasets import as_indices, shuffled, take
+from .failure import Failure
+from .holdings import MOST_PARTS
+from .loader import Loader, Venue
+from .machine import ALONE, Ranks
+from .reader import SampleReader, StreamReader
+from .sample import DETAILED, Sample
+from .scan import BadBatch, Scan, unread
+
+PATIENCE = 10.0  # seconds for one sample, before it counts as hung
+MOST_KEPT = 10_000  # past this many samples, only notable ones are kept
+STREAM_ITEMS = 256  # that are read of a stream, when reading was asked for
+_LEAST_PATIENCE, _PATIENCE_SHARE = 1.0, 0.6  # seconds, and of the time at hand; the rest is for the other samples
+_SAMPLES_PER_READER, _MOST_READERS = 64, 4  # under a budget; a child costs as much as some dozens of samples
+_FIRST_OF_A_PART = 3
+_MOST_LOST, _MOST_FAILURES = 3, 50
+_CONFIRMING_SECONDS = 2.0  # past the deadline, since the run is about to be stopped anyway
+_MOST_SUSPECT_BATCHES = 8
+_PLAIN_MISTAKES = (LookupError, TypeError, AttributeError, NameError, ValueError, ArithmeticError, FileNotFoundError)
+
+
+def read_sealed(loader: Loader, seconds: float, ranks: Ranks = ALONE, most: int | None = None) -> Scan:
+    """For the default checks: this rank's share of the loader, in sealed children or not at all."""
+    if loader.stream:
+        return _unread(loader, Why.STREAM)
+    if not can_seal():
+        return _unread(loader, Why.NO_SEAL)
+    if seconds <= 0:
+        return _unread(loader, Why.NO_TIME)
+    return _read(loader, time.monotonic() + seconds, ranks, most)
+
+
+def read_anyhow(loader: Loader, seconds: float, unfilled: bool) -> Scan:
+    """For what is asked for by name: in the first venue that works. With no limit on time, all of it."""
+    deadline = time.monotonic() + seconds
+    scan = Scan(loader)
+    try:
+        reading = venue.first_venue(loader, unfilled)
+        while True:
+            if loader.stream and reading.may_write:
+                raise venue.Unreadable("the stream holds a file that is open for writing")
+            scan = _read_stream(reading, deadline) if loader.stream else _read(reading, deadline, ALONE, None)
+            if scan.obstacle is None or loader.stream:
+                break
+            reading = venue.next_venue(reading, scan.obstacle, unfilled)
+    except venue.Unreadable as refusal:
+        scan.stopped_by = _gap(loader, Why.UNFINISHED, str(refusal))
+        return replace(scan, loader=loader)
+    loader.note_drawn(reading.drawn)
+    return replace(scan, loader=loader, read_from=reading)
+
+
+def read_batch(loader: Loader, indices: list[int]) -> Scan:
+    """Read and collate, in a sealed child, the samples of a batch that has failed in the run."""
+    deadline = time.monotonic() + PATIENCE
+    scan = _read_samples(loader, indices, set(indices[:2]), 1, deadline)
+    if len(scan.good) == len(indices):
+        scan.bad_batch = _first_bad_batch(loader, [indices], deadline)
+    return scan
+
+
+def read_one(loader: Loader, index: int) -> Scan:
+    """In the loader's own venue."""
+    return _read_samples(loader, [index], {index}, 1, time.monotonic() + PATIENCE)
+
+
+def _gap(loader: Loader, why: Why, detail: str = "") -> Gap:
+    return loader.gap(f"{loader.name} samples", why, detail)
+
+
+def _unread(loader: Loader, why: Why) -> Scan:
+    return Scan(loader, stopped_by=_gap(loader, why))
+
+
+def _stop_at(scan: Scan, lost: Lost, sample: Sample | None = None) -> Scan:
+    scan.obstacle = lost if venue.is_obstacle(lost) else None
+    scan.stopped_by = _gap(scan.loader, *why_lost(lost, str(sample or "it")))
+    return scan
+
+
+def why_lost(lost: Lost, subject: str) -> tuple[Why, str]:
+    """The reason for the gap that a lost item leaves."""
+    return {
+        Ending.STOPPED: (Why.SIDE_EFFECT, lost.detail),
+        Ending.STRANDED: (Why.NEEDS_ITS_PROCESS, lost.detail),
+        Ending.OUT_OF_TIME: (Why.NO_TIME, ""),
+        Ending.HUNG: (Why.UNFINISHED, f"{subject} had not returned after {lost.seconds:.1f} s"),
+        Ending.SIGNALLED: (Why.UNFINISHED, f"the child was ended from outside ({lost.detail})"),
+        Ending.CRASHED: (Why.UNFINISHED, f"the child crashed ({lost.detail})"),
+    }[lost.ending]
+
+
+def _read(loader: Loader, deadline: float, ranks: Ranks, most: int | None) -> Scan:
+    if loader.known_indices is None and loader.drawn is None:
+        drawn = samplers.first_batches(loader)
+        if isinstance(drawn, Lost):
+            return _stop_at(Scan(loader), drawn)
+        loader.note_drawn(drawn)
+    if loader.reachable is None:
+        return _unread(loader, Why.UNKNOWN_ORDER)
+    if not len(loader.reachable):
+        return Scan(loader)
+    plan, detailed = _plan(loader, deadline, nominate=most is None)
+    mine = plan[:most][ranks.rank :: ranks.size]
+    readers = (
+        ranks.cores if math.isinf(deadline) else min(ranks.cores, _MOST_READERS, len(mine) // _SAMPLES_PER_READER + 1)
+    )
+    scan = _read_samples(loader, mine, detailed | set(mine[:DETAILED] if ranks.size > 1 else ()), readers, deadline)
+    if scan.stopped_by is None and len(plan[:most]) < len(loader.reachable):
+        scan.stopped_by = _gap(loader, Why.NO_TIME)
+    if scan.obstacle is None:
+        _confirm_collation(scan, max(deadline, time.monotonic() + _CONFIRMING_SECONDS))
+    return scan
+
+
+def _plan(loader: Loader, deadline: float, nominate: bool) -> tuple[list[int], set[int]]:
+    """The order to read in, and the samples to read in detail. A slow machine reads a shorter start of the same."""
+    indices = loader.reachable
+    assert indices is not None
+    everything = math.isinf(deadline)
+    count = len(indices) if everything else min(len(indices), MOST_KEPT)
+    spread = take(indices, shuffled(len(indices), range(count))).tolist()
+    detailed = [int(indices[0]), *spread[: DETAILED - 1]]
+    if 1 < len(loader.parts) <= MOST_PARTS:
+        detailed += [int(index) for part in loader.parts for index in part.outer[:_FIRST_OF_A_PART]]
+    nominated: list[int] = []
+    if nominate and not everything and len(indices) > _SAMPLES_PER_READER and can_seal():
+        quarter = (deadline - time.monotonic()) / 4  # in a child, which can be left behind on slow storage
+        search = functools.partial(suspects, loader.parts, time.monotonic() + quarter)
+        found = in_one_child(search, deadline=time.monotonic() + 2 * quarter)
+        nominated = [] if isinstance(found, Lost) else found
+    order = [*detailed[: DETAILED // 3], int(indices[-1]), *nominated, *detailed, *spread]
+    return list(dict.fromkeys(order)), set(detailed)
+
+
+def _read_samples(loader: Loader, plan: Sequence[int], detailed: set[int], readers: int, deadline: float) -> Scan:
+    scan, everything = Scan(loader), math.isinf(deadline)
+    needs_init_fn = loader.workers and loader.source.worker_init_fn and loader.venue is Venue.COPY
+    scan.certain = loader.plain and not needs_init_fn
+    patience = min(PATIENCE, max(_LEAST_PATIENCE, _PATIENCE_SHARE * (deadline - time.monotonic())))
+    results = venue.run(
+        loader, SampleReader(loader, detailed), plan, readers=readers, deadline=deadline, patience=patience
+    )
+    hidden = None if everything else True  # None: shown on a terminal only
+    lost = failures = 0
+    with (
+        contextlib.closing(results),
+        tqdm(None, f"Checking {loader.name}", len(plan), False, delay=1, disable=hidden) as bar,
+    ):
+        for index, result in results:
+            if isinstance(result, Lost):
+                _stop_at(scan, result, unread(loader, index))
+                if result.ending not in (Ending.CRASHED, Ending.HUNG):
+                    break
+                sample, lost = replace(unread(loader, index), lost=result, notable=True), lost + 1
+            else:
+                sample, scan.read, failures = result, scan.read + 1, failures + (result.failure is not None)
+                sample.file = sample.file or (unread(loader, index).file if sample.notable else "")
+            if len(scan.samples) < MOST_KEPT or sample.notable:
+                scan.samples.append(sample)
+            bar.update()
+            if lost >= _MOST_LOST or (failures >= _MOST_FAILURES and (not everything or failures == scan.read)):
+                scan.stopped_by = scan.stopped_by or _gap(loader, Why.TOO_MANY_FAILURES)
+                break
+    if scan.read < len(plan):
+        scan.stopped_by = scan.stopped_by or _gap(loader, Why.NO_TIME)
+    if loader.venue is Venue.SEALED:
+        _drop_doubtful_failures(scan)
+    return scan
+
+
+def _drop_doubtful_failures(scan: Scan) -> None:
+    """A sample is blamed only if neither the fork nor our earlier reads can be why it failed."""
+    loader = scan.loader
+    kinds: dict[object, list[Sample]] = {}
+    for sample in scan.samples:
+        if sample.failure or (sample.lost and sample.lost.ending is Ending.CRASHED):
+            kinds.setdefault(sample.failure and sample.failure.kind, []).append(sample)
+    good = _datasets_of(loader, [sample.index for sample in scan.good]) if kinds else set()
+    for samples in kinds.values():
+        first = samples[0]
+        text = first.failure.text if first.failure else "it crashes"
+        others_work = bool(_datasets_of(loader, [first.index]) & good)
+        if not (others_work or loader.forks_workers or _is_plain_mistake(first.failure)):
+            doubt = Lost(Ending.STRANDED, text)
+        elif first is not scan.samples[0] and not _fails_by_itself(loader, first.index):
+            doubt = Lost(Ending.STRANDED, f"only after other reads, {text}")
+        else:
+            continue
+        doubted = {sample.index for sample in samples}
+        scan.samples[:] = [sample for sample in scan.samples if sample.index not in doubted]
+        scan.read -= sum(sample.lost is None for sample in samples)
+        _stop_at(scan, doubt)
+
+
+def _datasets_of(loader: Loader, indices: list[int]) -> set[int]:
+    return {id(part.dataset) for part in loader.layout.parts(as_indices(indices))}
+
+
+def _is_plain_mistake(failure: Failure | None) -> bool:
+    """One that a fork has never been known to cause."""
+    if failure is None:
+        return False
+    in_a_transform = failure.step is not None and (failure.accepts or failure.step.library in ("torchvision", "PIL"))
+    return bool(in_a_transform or failure.in_decoder or isinstance(failure.error, (*_PLAIN_MISTAKES, DataProfError)))
+
+
+def _fails_by_itself(loader: Loader, index: int) -> bool:
+    read = functools.partial(SampleReader(loader, set()), index)
+    again = venue.run_once(loader, read, deadline=time.monotonic() + PATIENCE)
+    return again.ending is Ending.CRASHED if isinstance(again, Lost) else again.failure is not None
+
+
+def _read_stream(loader: Loader, deadline: float) -> Scan:
+    scan = Scan(loader, certain=loader.plain and not loader.workers, stopped_by=_gap(loader, Why.STREAM))
+    results = venue.run(loader, StreamReader(loader), range(STREAM_ITEMS), deadline=deadline, may_connect=False)
+    with contextlib.closing(results):
+        for _, result in results:
+            if isinstance(result, Lost):
+                return _stop_at(scan, result)
+            if result is None:
+                return replace(scan, stopped_by=None)
+            if result.failure and (loader.workers or not _is_plain_mistake(result.failure)):  # it may need a worker
+                return _stop_at(scan, Lost(Ending.STRANDED, result.failure.text))
+            scan.samples.append(result)
+            scan.read += 1
+            if result.failure:
+                break
+    return scan
+
+
+def _confirm_collation(scan: Scan, deadline: float) -> None:
+    """Put a suspect in a batch that the run can really meet, and collate that with the user's own function."""
+    loader, odd = scan.loader, [sample.index for sample in scan.good if sample.uncollatable]
+    typical = {sample.index for sample in scan.typical}
+    rare = [sample.index for sample in scan.good if sample.index not in typical]
+    stacked = loader.plain and loader.batched and not loader.own_collate
+    if not odd and not (stacked and loader.batch_size != 1 and rare):
+        return
+    others = sorted((sample.index for sample in scan.good), key=lambda index: index not in typical)
+    wanted = dict.fromkeys([*rare[:_MOST_SUSPECT_BATCHES], *odd[:_MOST_SUSPECT_BATCHES]])
+    batches = [batch for index in wanted if (batch := loader.batch_with(index, others))]
+    if stacked and loader.regular and not loader.in_order:  # any two samples can meet, and two are enough
+        batches = [batch[:2] for batch in batches]
+    unreadable = {sample.index for sample in scan.samples if not sample.fields}
+    scan.bad_batch = _first_bad_batch(loader, [batch for batch in batches if unreadable.isdisjoint(batch)], deadline)
+
+
+def _first_bad_batch(loader: Loader, batches: list[list[int]], deadline: float) -> BadBatch | None:
+    def search() -> BadBatch | None:
+        for batch in batches:
+            try:
+                with loader.as_worker():
+                    loader.fetch(batch)
+            except Exception as error:
+                return BadBatch(batch, Failure.of(error))
+        return None
+
+    found = venue.run_once(loader, search, deadline=deadline)
+    return None if isinstance(found, Lost) or (found and found.failure.from_forking) else found

@@ -1,0 +1,135 @@
+"""Records why reading a sample failed, while the objects involved are still alive."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..words import error_text
+from .child import in_child, portable
+from .columns import columns
+from .fields import Array
+from .generators import generators_kept
+from .libraries import is_torchvisions_alone, members
+from .messages import Says, comes_from_forking
+from .repairs import Repair, accepted_repairs
+from .stack import frames_of, module_of, user_line
+from .trace import Call, Kind, Step, Tracer
+from .values import Value, describe
+
+_LONGEST_CHAIN = 8  # of exceptions, which may be a cycle
+
+
+class Misuse(enum.Enum):
+    """What stands where a callable instance belongs."""
+
+    CLASS = enum.auto()
+    LIST = enum.auto()
+
+
+@dataclass
+class Failure:
+    error: BaseException
+    text: str
+    line: str = ""  # the innermost line of the user's or the dataset's code
+    step: Step | None = None
+    arrays: dict[str, Value] = field(default_factory=dict)  # those in reach of that line
+    accepts: dict[Repair, Value] = field(default_factory=dict)
+    misuse: Misuse | None = None
+    in_decoder: bool = False
+    from_forking: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> Failure:
+        """Of something other than a sample, which was not traced."""
+        return cls(portable(error), error_text(error), user_line(error), from_forking=comes_from_forking(error))
+
+    @property
+    def reading(self) -> bool:
+        """Whether it failed to open or decode a file."""
+        return self.in_decoder or isinstance(self.error, (OSError, EOFError))
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        """Equal for failures that have one cause."""
+        return type(self.error).__name__, self.line if self.step is None else self.step.name
+
+
+def describe_failure(error: BaseException, tracer: Tracer) -> Failure:
+    causes = [error]  # a library may wrap the exception of a step in one of its own
+    while causes[-1].__cause__ is not None and len(causes) < _LONGEST_CHAIN:
+        causes.append(causes[-1].__cause__)
+    frames = [frame for cause in causes for frame in frames_of(cause)]
+    calls = [tracer.followed[frame] for frame in frames if frame in tracer.followed]
+    datasets = [call for call in calls if call.kind is Kind.DATASET]
+
+    failure = Failure(portable(error) if in_child() or tracer.live else error, error_text(causes[-1]))
+    failure.line = user_line(error, lambda frame: any(call.frame is frame for call in datasets))
+    failure.from_forking = in_child() and any(map(comes_from_forking, causes))
+    failure.in_decoder = any(f.f_code.co_name in ("open", "load") and module_of(f).startswith("PIL.") for f in frames)
+    if datasets:
+        held = {name: item for name, item in datasets[-1].frame.f_locals.items() if isinstance(item, Array)}
+        failure.arrays = stored_rows(datasets[-1]) | {name: describe(item) for name, item in held.items()}
+    if not calls:
+        return failure
+
+    call = calls[-1]
+    if call.kind is Kind.DATASET:
+        if isinstance(error, TypeError):
+            _find_misuse(failure, call.callee)
+    elif call.kind is Kind.CONTAINER:
+        _blame_next_member(failure, call, tracer)
+    else:
+        failure.step = call.step
+        if call.callee is not None and not failure.reading:
+            failure.accepts = _try_repairs(call, tracer.live)
+    return failure
+
+
+def _try_repairs(call: Call, live: bool) -> dict[Repair, Value]:
+    """In the run's own process, only on a copy of a step in which none of the user's code takes part."""
+    if not live:
+        return accepted_repairs(call.callee, call.given)
+    if not is_torchvisions_alone(call.callee):
+        return {}
+    with generators_kept():
+        return accepted_repairs(copy.deepcopy(call.callee), copy.deepcopy(call.given))
+
+
+def stored_rows(call: Call) -> dict[str, Value]:
+    """What a dataset holds in its arrays of pictures for the sample that it was asked for."""
+    held = {name: column for name, column in columns(call.callee).items() if getattr(column, "ndim", 0) > 2}
+    with contextlib.suppress(IndexError, TypeError):
+        owner = type(call.callee).__name__
+        return {f"{owner}.{name}": describe(column[call.given], detail=True) for name, column in held.items()}
+    return {}
+
+
+def _find_misuse(failure: Failure, dataset: Any) -> None:
+    for name, held in getattr(dataset, "__dict__", {}).items():
+        is_list_of_steps = isinstance(held, (list, tuple)) and bool(held) and all(map(callable, held))
+        if is_list_of_steps and Says.NOT_CALLABLE.fits(failure.text):
+            failure.misuse, failure.step = Misuse.LIST, Step(f"{type(dataset).__name__}.{name}")
+            return
+        if isinstance(held, type) and held.__name__ in failure.text:
+            failure.misuse, failure.step = Misuse.CLASS, Step(held.__name__)
+            return
+
+
+def _blame_next_member(failure: Failure, call: Call, tracer: Tracer) -> None:
+    """A class, a list or a builtin has no frame of its own, so look at the container's loop variable."""
+    inner = members(call.callee) or []
+    current = list(call.frame.f_locals.values())
+    for number, member in enumerate(inner, 1):
+        if any(member is item for item in current):
+            failure.step = Step(getattr(member, "__name__", type(member).__name__), f"{number} of {len(inner)}")
+            failure.step.inputs = call.last.step.outputs if call.last else tracer.values(call.given)
+            failure.step.previous = call.last.step if call.last else None
+            if isinstance(member, type):
+                failure.misuse = Misuse.CLASS
+            elif not callable(member):
+                failure.misuse = Misuse.LIST
+            return

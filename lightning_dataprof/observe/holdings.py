@@ -1,0 +1,90 @@
+"""What the datasets and the DataModule hold beside their samples: class names, transforms and lists of files."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+from .columns import file_list, path_in
+from .datasets import Part, as_indices
+from .libraries import find_augmentations
+from .loader import Loader
+from .objects import walk
+
+MOST_PARTS = 16  # of a ConcatDataset that are looked at one by one
+_MOST_FILES_COMPARED, _MOST_INDICES_COMPARED = 100_000, 2_000_000  # each takes about a tenth of a second
+_CLASS_MAP = re.compile(r"(class|label|cls|cat)\w*?_?(to_?|2)(idx|id|index|int)|(class|label)_(map|ids|index)")
+
+
+@dataclass
+class Holdings:
+    class_maps: list[dict[str, int]] = field(default_factory=list)
+    remaps_labels: bool = False  # through a target_transform
+    ignored_subset_transform: bool = False
+
+    @classmethod
+    def of(cls, loader: Loader) -> Holdings:
+        remaps = any(getattr(part.dataset, "__dict__", {}).get("target_transform") for part in loader.parts)
+        transform = vars(loader.dataset).get("transform") if type(loader.dataset) is Subset else None
+        ignored = callable(transform) and not any(n is transform for n in walk(loader.dataset.dataset, loader.collate))
+        return cls(_class_maps(loader), remaps, ignored)
+
+
+def _class_maps(loader: Loader) -> list[dict[str, int]]:
+    datasets = (node for node in walk(loader.dataset) if hasattr(type(node), "__getitem__"))
+    held = (
+        item for node in datasets for name, item in getattr(node, "__dict__", {}).items() if _CLASS_MAP.search(name)
+    )
+    maps = (item for item in held if isinstance(item, dict))
+    return [item for item in maps if all(isinstance(k, str) and isinstance(v, int) for k, v in item.items())]
+
+
+def share_a_dataset(one: Loader, other: Loader) -> bool:
+    return bool({id(part.dataset) for part in one.parts} & {id(part.dataset) for part in other.parts})
+
+
+def idle_augmentations(holder: object, train: Loader) -> list[str]:
+    """If training has no augmentation, the names of those that the holder has built, wherever it keeps them."""
+    if find_augmentations([part.dataset for part in train.parts], train.collate):
+        return []
+    return list(dict.fromkeys(type(step).__name__ for step in find_augmentations(holder)))
+
+
+def shared_entries(loader: Loader, train: Loader) -> list[int]:
+    """Samples that are in train too: as the same entry of one dataset object, or the same file of two lists."""
+    shared: list[int] = []
+    for part in loader.parts[:MOST_PARTS]:
+        for other in train.parts[:MOST_PARTS]:
+            if part.dataset is other.dataset and max(len(part.inner), len(other.inner)) <= _MOST_INDICES_COMPARED:
+                shared += as_indices(part.outer)[np.isin(as_indices(part.inner), as_indices(other.inner))].tolist()
+            elif len(part.inner) + len(other.inner) <= _MOST_FILES_COMPARED:
+                trained = set(_files_of(other).values())
+                shared += [index for index, path in _files_of(part).items() if path in trained]
+    return list(dict.fromkeys(shared))
+
+
+def _files_of(part: Part) -> dict[int, str | None]:
+    """By the loader's index. Empty if samples share files, as patches of one scene do."""
+    files = file_list(part.dataset)
+    if files is None:
+        return {}
+    paths = {int(outer): path_in(files[inner]) for outer, inner in zip(part.outer, part.inner) if inner < len(files)}
+    return paths if len(set(paths.values())) == len(paths) else {}
+
+
+def held_training_data(holder: Any) -> Loader | None:
+    """The dataset that `train_dataloader` names and that is built already. The hook itself is not called."""
+    hook = getattr(type(holder), "train_dataloader", None)
+    while hasattr(hook, "__wrapped__"):
+        hook = hook.__wrapped__  # type: ignore[union-attr]
+    named = [
+        getattr(holder, "__dict__", {}).get(name) for name in getattr(getattr(hook, "__code__", 0), "co_names", ())
+    ]
+    datasets = [item for item in named if isinstance(item, (Dataset, DataLoader))]
+    if len(datasets) != 1 or isinstance(datasets[0], IterableDataset) or not hasattr(datasets[0], "__len__"):
+        return None
+    return Loader.of(datasets[0])

@@ -1,0 +1,349 @@
+"""Records one step of the model on one batch, from the operations that a `Guard` shows it."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from ..findings import Place
+from ..words import error_text
+from .child import in_child, portable
+from .fields import FieldPath, fields
+from .libraries import normalization, settings_of
+from .limits import Limit, limit_of
+from .messages import is_about_data
+from .objects import library_of
+from .operations import (
+    ELEMENTWISE,
+    LAYERS,
+    LOOKUPS,
+    LOSSES,
+    NORMS,
+    PAIRWISE_LOSSES,
+    Guard,
+    Lineage,
+    Operation,
+    OutOfRange,
+)
+from .record import Record
+from .sample import Sample
+from .scan import Scan, ScanRecord, StepCalls
+from .stack import frames_of, user_line, would_be_caught
+from .trace import Step
+from .values import Value, describe, outline
+
+_ROWS_DESCRIBED = 64  # of a batch
+_NEARLY_WHOLE = 0.01
+
+
+@dataclass
+class OperationSeen:
+    """An operation, as plain data."""
+
+    name: str
+    title: str  # such as "layer features.0 (Conv2d)", or the function's name
+    layer: str  # such as "features.0 (Conv2d)"; empty outside any submodule
+    arguments: list[Value]  # without their values
+    lineages: list[Lineage]
+    weight: Value | None = None
+    groups: int = 1
+    autocast: bool = False
+    line: str = ""
+
+    @classmethod
+    def of(cls, operation: Operation, line: str = "") -> OperationSeen:
+        flat = [part for item in operation.arguments for part in _spread(item)]
+        seen = cls(
+            operation.name, str(operation), operation.layer, list(map(outline, flat)), operation.lineages, line=line
+        )
+        tensors = operation.tensors
+        seen.weight = next((outline(tensor) for tensor in tensors[1:] if isinstance(tensor, torch.nn.Parameter)), None)
+        seen.groups = getattr(operation.module, "groups", operation.keywords.get("groups", 1))
+        seen.autocast = bool(tensors) and not tensors[0].is_meta and torch.is_autocast_enabled(tensors[0].device.type)
+        return seen
+
+    @property
+    def tensors(self) -> list[Value]:
+        return [argument for argument in self.arguments if argument.kind == "tensor"]
+
+    @property
+    def field(self) -> FieldPath | None:
+        """A field of the batch that it works on."""
+        return next((lineage.field for lineage in self.lineages if lineage.fields), None)
+
+    def __str__(self) -> str:
+        return self.title
+
+
+def _spread(argument: Any) -> list[Any]:
+    is_list = isinstance(argument, (list, tuple)) and argument and isinstance(argument[0], torch.Tensor)
+    return list(argument) if is_list else [argument]
+
+
+@dataclass
+class LayerInput:
+    """What the first layer to meet a field of the batch was given."""
+
+    operation: OperationSeen
+    value: Value
+    whole_if_scaled_twice: bool  # times 255 squared, it is whole numbers
+    nearly_whole: bool
+    absorbed: bool = False  # a normalization layer that has not been trained yet comes next, and takes any scale
+
+
+@dataclass
+class FieldUse:
+    """A field of the batch arrives at a first layer or a loss."""
+
+    path: FieldPath
+    reaches: str
+    verbatim: bool
+    finite: bool
+    row: int | None = None  # the first in the batch that is not
+
+
+@dataclass
+class LimitUse:
+    limit: Limit
+    operation: OperationSeen
+    breach: tuple[float, float] | None  # in this batch
+    row: int | None
+    caught: bool  # the step would catch the crash
+
+    @property
+    def lineage(self) -> Lineage:
+        return self.operation.lineages[self.limit.argument]
+
+
+@dataclass
+class StepFailure:
+    error: BaseException
+    text: str
+    line: str
+    operation: OperationSeen | None = None
+    about_data: bool = True
+    in_transform: str = ""  # the transform that refused the batch, if that was in a transfer hook
+
+    @classmethod
+    def of(cls, error: BaseException, operation: OperationSeen | None = None) -> StepFailure:
+        kept = portable(error) if in_child() else error
+        return cls(kept, error_text(error), user_line(error), operation, is_about_data(error))
+
+    @classmethod
+    def of_transfer_hook(cls, error: BaseException) -> StepFailure:
+        steps = [frame for frame in frames_of(error) if frame.f_code.co_name.endswith("forward")]
+        return replace(cls.of(error), in_transform=type(steps[-1].f_locals.get("self")).__name__ if steps else "")
+
+
+@dataclass
+class StepSeen:
+    """What one step of the model did with one batch."""
+
+    leaves: dict[FieldPath, Value]  # the batch, without its values
+    samples: int
+    inputs: list[LayerInput] = field(default_factory=list)
+    uses: list[FieldUse] = field(default_factory=list)
+    limits: list[LimitUse] = field(default_factory=list)
+    unlike_pairs: list[OperationSeen] = field(default_factory=list)  # of equal size and another shape
+    time_first: list[OperationSeen] = field(default_factory=list)  # calls of layers that take the time axis first
+    transforms: list[Step] = field(default_factory=list)  # in the model, and in the transfer hooks
+    failure: StepFailure | None = None
+    own_fault: str = ""
+
+    @classmethod
+    def of(cls, batch: Any, samples: int) -> StepSeen:
+        return cls({path: outline(leaf) for path, leaf in fields(batch).items()}, samples)
+
+    @property
+    def failed_on_a_limit(self) -> bool:
+        return self.failure is not None and any(use.breach and use.limit.fatal for use in self.limits[-1:])
+
+    def limits_by_field(self) -> dict[FieldPath, Limit | None]:
+        """None where the values are changed on their way to the operation, or meet several limits."""
+        found: dict[FieldPath, Limit | None] = {}
+        for use in self.limits:
+            for path in () if use.lineage.learned else use.lineage.fields:
+                found[path] = use.limit if use.lineage.verbatim and found.get(path, use.limit) == use.limit else None
+        return found
+
+
+class BatchKind(enum.Enum):
+    """How a batch compares with those that the model is known to take."""
+
+    ORDINARY = enum.auto()  # or nothing is known
+    LAST = enum.auto()  # the short one at the end of an epoch
+    UNUSUAL = enum.auto()  # it holds an extreme sample, or is of another shape
+    OTHER_SPLIT = enum.auto()
+
+
+@dataclass
+class ModelStep(ScanRecord):
+    """One step of the model, with what is known of its batch."""
+
+    seen: StepSeen
+    indices: list[int] = field(default_factory=list)
+    kind: BatchKind = BatchKind.ORDINARY
+    title: str = "this batch"
+    names_its_batch: bool = False  # in the place of a finding
+    direct: bool = False  # nothing stands between the dataset's samples and the step
+    train: Scan | None = None  # if this is another split
+    like_train: bool = False  # the training samples are no different, so a fault is theirs too
+    outside_a_run: bool = False  # so a failure that nothing explains has no other way to be heard of
+
+    def place(self, sample: Sample | None = None) -> Place:
+        place = self.scan.place()
+        if sample is None and len(self.indices) == 1:
+            sample = self.sample_in_row(0)
+        if sample is None and self.like_train and not self.names_its_batch:
+            return replace(place, splits=place.splits | {"train"}, head=f"train and {place.head}")
+        return place.at(f"in {self.title}" if sample is None and self.names_its_batch else sample)
+
+    def sample_in_row(self, row: int | None) -> Sample | None:
+        if row is None or len(self.indices) != self.seen.samples:
+            return None
+        return self.scan.sample(self.indices[row])
+
+    def records(self) -> Iterator[Record]:
+        """Everything in it that rules are asked about."""
+        yield self
+        last_in_dataset = next((s for sample in self.scan.traced[:1] for s in reversed(sample.steps) if s.mean), None)
+        for step in self.seen.transforms:
+            call = replace(step, previous=step.previous or last_in_dataset)
+            yield StepCalls(self.scan, [call], self.scan.place().at(f"{step} in {step.owner}"), None, self.seen.samples)
+        failure = self.seen.failure
+        if failure is not None and failure.about_data and not self.seen.failed_on_a_limit:
+            yield FailedStep(self.scan, self, failure)
+
+
+@dataclass
+class FailedStep(ScanRecord):
+    """A step of the model, or a transfer hook before it, that raised."""
+
+    step: ModelStep
+    failure: StepFailure
+    one_cause = True
+
+    def place(self) -> Place:
+        return self.step.place()
+
+
+class StepRecorder:
+    """Fills in a `StepSeen`. With `halts`, an operation that is certain to crash on its labels is not launched."""
+
+    def __init__(self, batch: Any, samples: int, halts: bool) -> None:
+        self.seen, self.halts = StepSeen.of(batch, samples), halts
+        self.first_input: torch.Tensor | None = None  # for pictures
+        self._leaves = fields(batch)
+        self._met: set[FieldPath | None] = set()
+        self._awaiting_next_layer: LayerInput | None = None
+
+    @contextlib.contextmanager
+    def watching(self, model: torch.nn.Module, batch: Any) -> Iterator[None]:
+        guard = Guard(model, batch, self.seen.samples, self._note)
+        try:
+            with guard.watching():
+                yield
+        except Exception as error:
+            operation = guard.failed[0] if guard.failed and guard.failed[1] is error else None
+            with self._protected():
+                self.seen.failure = StepFailure.of(error, OperationSeen.of(operation) if operation else None)
+            raise
+        finally:
+            if guard.own_error is not None:
+                self.seen.own_fault = error_text(guard.own_error)
+
+    def note_result(self, result: Any) -> None:
+        loss = result.get("loss") if isinstance(result, Mapping) else result
+        with self._protected():
+            if isinstance(loss, torch.Tensor) and loss.numel() == 1 and not math.isfinite(loss.item()):
+                for path, leaf in self._leaves.items():
+                    self._note_use(leaf, Lineage(frozenset([path])), "the loss")
+        self._leaves = {}  # the recorder is in a reference cycle, and would keep the batch alive
+
+    @contextlib.contextmanager
+    def _protected(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.seen.own_fault = error_text(error)
+
+    def _note(self, operation: Operation) -> None:
+        name, tensors = operation.name, operation.tensors
+        if not tensors:
+            return
+        if name == "forward":
+            self._note_module(operation)
+        elif name in LAYERS:
+            self._note_layer(operation)
+        elif name in LOSSES and operation.keywords.get("reduction") != "none":  # else it may be masked afterwards
+            self._note_use(operation.arguments[1], operation.lineages[1], name)
+        if name.strip("_") in PAIRWISE_LOSSES | ELEMENTWISE and len(tensors) > 1:
+            a, b = tensors[:2]
+            if not (a.is_nested or b.is_nested) and a.numel() == b.numel() and a.shape != b.shape:
+                self.seen.unlike_pairs.append(OperationSeen.of(operation, user_line()))
+        if limit := limit_of(operation):
+            self._note_limit(operation, limit)
+
+    def _note_module(self, operation: Operation) -> None:
+        module = operation.module
+        if module is None:
+            return
+        if not getattr(module, "batch_first", True):
+            self.seen.time_first.append(OperationSeen.of(operation, user_line()))
+        if hasattr(module, "std") and not list(module.children()) and not operation.lineages[0].learned:
+            step = Step(operation.layer, owner="the model", library=library_of(module))
+            step.mean, step.std = normalization(step.name, settings_of(module, {}))
+            step.inputs = {(): describe(operation.tensors[0][:_ROWS_DESCRIBED])}
+            self.seen.transforms.append(step)
+
+    def _note_layer(self, operation: Operation) -> None:
+        if self._awaiting_next_layer is not None:
+            batches_seen = getattr(operation.module, "num_batches_tracked", None)
+            self._awaiting_next_layer.absorbed = operation.name in NORMS and bool(
+                batches_seen is None or batches_seen <= 1
+            )
+            self._awaiting_next_layer = None
+        x, lineage = operation.tensors[0], operation.lineages[0]
+        is_first = not lineage.learned and (lineage.fields or not self.seen.inputs) and lineage.field not in self._met
+        if not is_first or operation.name in LOOKUPS:
+            return
+        self._met.add(lineage.field)
+        self._note_use(x, lineage, str(operation))
+        if x.is_floating_point() and x.ndim and x.numel() and not x.is_nested and x.layout is torch.strided:
+            rows = x.detach()[:_ROWS_DESCRIBED]
+            self.first_input = rows.clone() if self.first_input is None else self.first_input
+            given = LayerInput(OperationSeen.of(operation), describe(rows), _is_whole(rows * 255**2), _is_whole(rows))
+            self.seen.inputs.append(given)
+            self._awaiting_next_layer = given
+
+    def _note_use(self, tensor: Any, lineage: Lineage, reaches: str) -> None:
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and lineage.field is not None:
+            use = FieldUse(lineage.field, reaches, lineage.verbatim, bool(tensor.isfinite().all()))
+            if not use.finite:
+                use.row = next((n for n, row in self._rows(lineage.field) if not row.isfinite().all()), None)
+            self.seen.uses.append(use)
+
+    def _note_limit(self, operation: Operation, limit: Limit) -> None:
+        if not limit.fatal and operation.keywords.get("reduction") == "none":
+            return  # what is out of range may be masked afterwards
+        breach = limit.breach(operation.arguments[limit.argument])
+        rows = self._rows(operation.lineages[limit.argument].field) if breach else ()
+        row = next((number for number, values in rows if limit.breach(values)), None)
+        self.seen.limits.append(LimitUse(limit, OperationSeen.of(operation), breach, row, would_be_caught(OutOfRange)))
+        if breach and limit.fatal and self.halts:
+            raise OutOfRange(f"{operation} takes values in 0..{limit.highest:g}, got {breach[0]:g}..{breach[1]:g}")
+
+    def _rows(self, path: FieldPath | None) -> Iterator[tuple[int, torch.Tensor]]:
+        leaf = self._leaves.get(path or ())
+        if isinstance(leaf, torch.Tensor) and leaf.ndim and len(leaf) == self.seen.samples:
+            yield from enumerate(leaf)
+
+
+def _is_whole(x: torch.Tensor) -> bool:
+    return bool((x - x.round()).abs().max() < _NEARLY_WHOLE)

@@ -1,0 +1,201 @@
+"""Reads one sample ahead of the run, as often as it takes to learn what a rule may want."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import time
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from ..words import error_text
+from .child import Ending, Lost, heartbeat, in_child
+from .failure import describe_failure
+from .fields import FieldPath, TooComplex, count_samples, fields, leaf_bytes, signature
+from .generators import reseed
+from .loader import Loader
+from .messages import comes_from_forking
+from .objects import replaced
+from .sample import DETAILED, PICTURED, Sample, first_round
+from .trace import Tracer, contents
+from .values import describe, digest
+
+_MOST_KINDS = 64  # of samples whose collation is tried
+_OTHER_SEED = 1_000_003
+_SMALL_SAMPLE, _REPEATS = 2**20, 4  # bytes; collating two such is mostly overhead, so more are timed
+
+
+class SampleReader:
+    """Work for `venue.run`. It remembers what it has seen, to tell which samples are unlike the rest."""
+
+    def __init__(self, loader: Loader, detailed: set[int]) -> None:
+        self.loader, self.detailed = loader, detailed
+        self._first_good: int | None = None
+        self._collates: dict[Hashable, bool] = {}
+        self._usual_modes: tuple[str, str] | None = None
+        self._met_nonfinite, self._pictured = False, 0
+        self._extremes: dict[FieldPath, tuple[float, float]] = {}
+
+    def __call__(self, index: int) -> Sample | Lost:
+        heartbeat(index)
+        sample = Sample(index, detailed=index in self.detailed)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(self.loader.as_worker())
+            except Exception as error:
+                return Lost(Ending.STRANDED, f"worker_init_fn fails with {error_text(error)}")
+            stranded = self._read(sample)
+        self._pictured += sample.detailed
+        if self._pictured > PICTURED or not (sample.detailed or sample.failure):
+            sample.drop_pictures()
+        return stranded or sample
+
+    def _traced(self, index: int, detail: bool) -> tuple[Any, Exception | None, Tracer]:
+        dataset, tracer = self.loader.dataset, Tracer(detail)
+        reseed(index)
+        try:
+            with tracer.following(type(dataset).__name__):
+                return dataset[index], None, tracer
+        except Exception as error:
+            return None, error, tracer
+
+    def _read(self, sample: Sample) -> Lost | None:
+        began = time.perf_counter()
+        item, error, tracer = self._traced(sample.index, sample.detailed)
+        sample.traced_seconds = time.perf_counter() - began - tracer.overhead
+        sample.note_trace(tracer)
+        if in_child() and tracer.swallowed is not None and comes_from_forking(tracer.swallowed):
+            return Lost(Ending.STRANDED, sample.swallowed)  # whatever the dataset gave in its place is no real sample
+        if error is not None:
+            return self._note_failure(sample, error, tracer)
+        sample.note_item(item, tracer)
+        if sample.opaque:
+            return None
+
+        modes = (sample.file_mode, sample.entry_mode)
+        self._usual_modes = self._usual_modes or modes
+        kind = (signature(fields(item)), modes)
+        is_new_kind = kind not in self._collates and len(self._collates) < _MOST_KINDS
+        if sample.detailed:
+            self._read_again(sample, item, tracer)
+        elif is_new_kind or (sample.has_nonfinite and not self._met_nonfinite):
+            tracer = self._traced(sample.index, detail=True)[2]
+            sample.steps, sample.clipped = tracer.steps(), tracer.clipped
+        self._met_nonfinite |= sample.has_nonfinite
+        if is_new_kind or (sample.detailed and self.loader.own_collate):
+            self._collates[kind] = self._try_collate(sample)
+        sample.uncollatable = not self._collates.get(kind, True)
+        odd = is_new_kind or modes != self._usual_modes or sample.clipped or sample.uncollatable
+        sample.notable = self._widens_extremes(sample) or sample.has_nonfinite or odd
+        return None
+
+    def _note_failure(self, sample: Sample, error: Exception, tracer: Tracer) -> Lost | None:
+        sample.notable = True
+        if self.loader.reads_whole_batches:
+            with contextlib.suppress(Exception):
+                self.loader.fetch([sample.index])
+                sample.opaque = "the dataset reads whole batches only, through __getitems__"
+                return None
+        asked_for_pid: list[bool] = []
+        with _noting_getpid(asked_for_pid):
+            _, again, detailed_tracer = self._traced(sample.index, detail=True)
+        sample.failure = describe_failure(again, detailed_tracer) if again else describe_failure(error, tracer)
+        if sample.failure.from_forking or (asked_for_pid and in_child() and not self.loader.forks_workers):
+            return Lost(Ending.STRANDED, sample.failure.text)
+        return None
+
+    def _widens_extremes(self, sample: Sample) -> bool:
+        widens = False
+        for path, value in sample.fields.items():
+            lo, hi = self._extremes.get(path, (math.inf, -math.inf))
+            if value.lo < lo or value.hi > hi:
+                self._extremes[path], widens = (min(lo, value.lo), max(hi, value.hi)), True
+        return widens
+
+    def _read_again(self, sample: Sample, item: Any, tracer: Tracer) -> None:
+        """A second, untraced read shows the true cost, what is random, and whether the stored data is written to."""
+        held = [(call.step, array) for call in tracer.calls for array in contents(call.given)]
+        watched = [(step, array, digest(array)) for step, array in [*held, *((None, a) for a in contents(item))]]
+        reseed(sample.index + _OTHER_SEED)
+        with contextlib.suppress(Exception):  # a random failure shows in a traced read, or in the run
+            began, cpu = time.perf_counter(), time.process_time()
+            again = self.loader.dataset[sample.index]
+            sample.seconds, sample.cpu_seconds = time.perf_counter() - began, time.process_time() - cpu
+            digests = {path: describe(leaf).digest for path, leaf in fields(again).items()}
+            sample.varies = frozenset(
+                path for path, first in sample.fields.items() if digests.get(path) != first.digest
+            )
+        changed = [(step, before) for step, array, before in watched if digest(array) != before]
+        if changed:
+            writers = (step for step, before in changed if step is not None and step.got.digest != before)
+            sample.overwritten_by = str(next(writers, None) or f"{type(self.loader.dataset).__name__}.__getitem__")
+
+    def _try_collate(self, sample: Sample) -> bool:
+        """Whether it collates with the first good sample."""
+        loader = self.loader
+        if not (loader.plain and loader.batched) or loader.reads_whole_batches:
+            return True
+        self._first_good = sample.index if self._first_good is None else self._first_good
+        pair = []
+        for index in [sample.index] if loader.batch_size == 1 else [self._first_good, sample.index]:
+            reseed(index)
+            try:
+                pair.append(loader.dataset[index])
+            except Exception:  # reported for that sample itself
+                return True
+        tracer = Tracer(detail=True)
+        try:
+            with tracer.following("collate_fn") if loader.own_collate else contextlib.nullcontext():
+                began = time.perf_counter()
+                batch = loader.collate(list(pair))
+        except Exception as error:
+            sample.swallowed = sample.swallowed or error_text(error)
+            return False
+        sample.collate_seconds = (time.perf_counter() - began - tracer.overhead) / len(pair)
+        if sample.detailed and not loader.own_collate and sample.nbytes < _SMALL_SAMPLE:
+            began = time.perf_counter()
+            loader.collate(pair * _REPEATS)
+            sample.collate_seconds = (time.perf_counter() - began) / (_REPEATS * len(pair))
+        with contextlib.suppress(TooComplex):  # said when the batches flow
+            sample.collated_bytes = sum(map(leaf_bytes, fields(batch).values())) / len(pair)
+            sample.collated_samples = count_samples(batch, len(pair)) / len(pair)
+        sample.steps += first_round([step for step in tracer.steps() if step.position or step.mean])
+        return True
+
+
+@contextlib.contextmanager
+def _noting_getpid(calls: list[bool]) -> Iterator[None]:
+    """Code that asks which process it is in may well behave otherwise in a child."""
+    getpid: Callable[[], int] = os.getpid
+    with replaced(os, "getpid", lambda: calls.append(True) or getpid()) if in_child() else contextlib.nullcontext():  # type: ignore[func-returns-value]
+        yield
+
+
+class StreamReader:
+    """Work for `venue.run`: the next item of a stream, or None at its end."""
+
+    def __init__(self, loader: Loader) -> None:
+        self.stream = loader.dataset
+        self._items: Iterator[Any] | None = None
+
+    def __call__(self, position: int) -> Sample | Lost | None:
+        heartbeat(position)
+        sample, tracer = Sample(position, detailed=position < DETAILED), Tracer(detail=position < DETAILED)
+        try:
+            with tracer.following(type(self.stream).__name__):
+                self._items = iter(self.stream) if self._items is None else self._items
+                item = next(self._items)
+        except StopIteration:
+            return None
+        except Exception as error:
+            sample.failure = describe_failure(error, tracer)
+            if sample.failure.from_forking:
+                return Lost(Ending.STRANDED, sample.failure.text)
+        else:
+            sample.note_item(item, tracer)
+        sample.note_trace(tracer)
+        sample.steps = first_round(sample.steps)
+        if position >= PICTURED:
+            sample.drop_pictures()
+        return sample

@@ -1,0 +1,28 @@
+"""What all records have in common. A record is something that was seen, as plain data."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from ..findings import Place
+
+
+class Record:
+    #: Whether the first rule that finds something explains the record, so that later rules are not asked.
+    one_cause: ClassVar[bool] = False
+
+    @property
+    def split(self) -> str:
+        raise NotImplementedError
+
+    def place(self) -> Place:
+        raise NotImplementedError
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether the run will meet just what was seen. If not, an error becomes a warning."""
+        return True
+
+    def rests_on(self, samples: int) -> bool:
+        """Whether it rests on at least this many samples, or on all that there are."""
+        return True

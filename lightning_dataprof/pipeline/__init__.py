@@ -1,1 +1,0 @@
-"""Looks inside user objects and records what it sees. Nothing here judges, and nothing imports Lightning."""

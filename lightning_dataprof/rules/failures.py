@@ -1,0 +1,356 @@
+"""Samples that cannot be read or collated. Of the rules on a `FailedSample`, the first that fits explains it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..findings import DataProfError, Place, Severity
+from ..observe.ahead import PATIENCE
+from ..observe.child import Ending
+from ..observe.failure import Failure, Misuse
+from ..observe.fields import FieldPath, field_name
+from ..observe.messages import Says
+from ..observe.record import Record
+from ..observe.repairs import Repair
+from ..observe.sample import Sample
+from ..observe.scan import FailedSample, Scan, ScanRecord
+from ..observe.trace import Step
+from ..observe.values import MOST_COLOURS, Value
+from ..words import counted, numbers
+from .registry import Hit, rule
+
+_SLOWER_THAN_THE_REST = 20  # times the slowest other sample, before one is said to hang
+_FEWEST_TIMED = 4  # other samples
+_SHORTEST_WAVEFORM = 16
+_MODES = {"L": "greyscale", "1": "black and white", "P": "a palette image", "LA": "greyscale with alpha"}
+CHANNELS_FIX = "convert every image with .convert('RGB'), give one mean and std per channel, or use AutoNormalize()"
+# For each repair that a failing step accepted: what it needs, and the fix.
+_REPAIRS = {
+    Repair.RGB: ("3 channels", "convert every image with .convert('RGB'), or put v2.RGB() first"),
+    Repair.FLOAT: ("a float tensor", "put v2.ToDtype(torch.float32, scale=True) before {name}"),
+    Repair.CHANNELS_FIRST: ("channels first, (C, H, W); this is channels last", "permute(2, 0, 1) before {name}"),
+    Repair.CHANNEL_AXIS: ("a channel axis, (C, H, W)", "add one with unsqueeze(0) before {name}"),
+    Repair.CONTIGUOUS: ("an array without negative strides", "pass array.copy()"),
+    Repair.CHANNELS_LAST: ("channels last, (H, W, C)", "transpose(1, 2, 0) before {name}"),
+    Repair.SQUEEZED: ("fewer axes; this has an extra axis", "squeeze() the extra axis out of the stored data"),
+    Repair.UINT8: ("uint8 values", "move {name} before the conversion to float, or convert with astype('uint8')"),
+    Repair.LARGER: ("a larger image; this one is too small", "Resize before {name}, or pass pad_if_needed=True"),
+    Repair.TENSOR: ("a tensor", "move {name} after ToTensor(), or put ToTensor() before it"),
+    Repair.PIL: ("a PIL image", "put ToPILImage() before {name}, or move {name} before ToTensor()"),
+    Repair.NDARRAY: ("a NumPy array", "convert with np.array(image) before {name}"),
+}
+
+
+def _hit(failed: FailedSample, message: str, fix: str = "", note: str = "") -> Hit:
+    failure = failed.failure
+    subject = failed.step.name if failed.step else type(failure.error).__name__
+    cause = None if isinstance(failure.error, DataProfError) else failure.error
+    return Hit(message, fix=fix, note=note or failure.text, samples=[failed.sample], subject=subject, cause=cause)
+
+
+def _refused_by_autonormalize(failed: FailedSample, code: str) -> Iterator[Hit]:
+    error = failed.failure.error
+    for finding in error.findings if isinstance(error, DataProfError) else ():
+        if finding.code == code:
+            yield Hit(finding.message, fix=finding.fix, samples=[failed.sample], subject="AutoNormalize")
+
+
+@rule("transform-input", "error", fix="convert the sample to a tensor first")
+def autonormalize_needs_a_tensor(failed: FailedSample) -> Iterator[Hit]:
+    return _refused_by_autonormalize(failed, "transform-input")
+
+
+@rule("normalize-channels", "error", fix=CHANNELS_FIX)
+def autonormalize_has_other_channels(failed: FailedSample) -> Iterator[Hit]:
+    return _refused_by_autonormalize(failed, "normalize-channels")
+
+
+@rule("unreadable-file", "error", fix="replace it, or take it out of the data")
+def unreadable_file(failed: FailedSample) -> Iterator[Hit]:
+    file = failed.sample.file
+    if not (failed.failure.reading and file):
+        return
+    if os.path.basename(file).startswith("."):
+        state = "is a hidden metadata file, not an image"
+    elif os.path.exists(file):
+        state = "is damaged, or not an image or data file"
+    else:
+        state = "is missing"
+    yield _hit(failed, f"the file cannot be read: it {state}")
+
+
+@rule("not-a-transform", "error", fix="wrap it: Compose([...])")
+def not_a_transform(failed: FailedSample) -> Iterator[Hit]:
+    step, misuse = failed.step, failed.failure.misuse
+    if step and misuse is Misuse.CLASS:
+        message = f"{step.name} is the class itself, where an instance belongs"
+        yield _hit(failed, message, f"write {step.name}(), with parentheses")
+    elif step and misuse is Misuse.LIST:
+        yield _hit(failed, f"{step.name} is a list, which cannot be called")
+
+
+@rule("zero-std", "error", fix="drop that channel, give it a std of 1, or use AutoNormalize()")
+def divides_by_zero_std(failed: FailedSample) -> Iterator[Hit]:
+    if (step := failed.step) and 0 in step.std:
+        channel = step.std.index(0)
+        yield _hit(failed, f"{step.name} has a std of zero for channel {channel}, {numbers(step.std)}: it is constant")
+
+
+@rule("transform-input", "error", fix="use torch.from_numpy in its place, or transpose(1, 2, 0) first")
+def fails_after_misread_layout(failed: FailedSample) -> Iterator[Hit]:
+    earlier = failed.step.lineage() if failed.step else ()
+    if message := next(filter(None, map(misread_layout, earlier)), None):
+        yield _hit(failed, message)
+
+
+def misread_layout(step: Step) -> str:
+    """Says so if the step took a channels-first array for a channels-last one."""
+    got, gave = step.got.shape, step.gave.shape
+    is_channels_first = step.got.kind == "ndarray" and len(got) == 3 and got[0] <= MOST_COLOURS < min(got[1:])
+    if is_channels_first and gave == (got[2], *got[:2]):
+        return f"{step.name} takes (H, W, C) arrays, but {list(got)} is already channels first; it gives {list(gave)}"
+    return ""
+
+
+@rule("normalize-channels", "error", fix=CHANNELS_FIX)
+def normalize_has_other_channels(failed: FailedSample) -> Iterator[Hit]:
+    step = failed.step
+    if step is None or len(step.mean) < 2 or step.got.kind != "tensor" or len(step.got.shape) < 3:
+        return
+    if step.got.shape[-3] != len(step.mean) and Repair.CHANNELS_FIRST not in failed.failure.accepts:
+        yield _hit(failed, wrong_channels(step, failed.sample))
+
+
+def wrong_channels(step: Step, sample: Sample | None) -> str:
+    channels = counted(step.got.shape[-3], "channel")
+    return f"{step.name} has {len(step.mean)} means but the image has {channels}, {step.got.brief}{_file_mode(sample)}"
+
+
+def _file_mode(sample: Sample | None) -> str:
+    if sample is None or not sample.file_mode:
+        return ""
+    meaning = f" ({_MODES[sample.file_mode]})" if sample.file_mode in _MODES else ""
+    return f"; its file has mode {sample.file_mode}{meaning}"
+
+
+@rule("transform-arity", "error", fix="return the image from it")
+def given_no_single_image(failed: FailedSample) -> Iterator[Hit]:
+    step = failed.step
+    if step is None or step.previous is None:
+        return
+    if step.got.kind == "None":
+        yield _hit(failed, f"{step.previous} returns None, and {step.name} needs one image")
+    elif len(step.previous.outputs) > 1 == len(step.previous.inputs):
+        message = f"{step.previous} returns {len(step.inputs)} values, and {step.name} needs one image"
+        yield _hit(failed, message, f"pick or stack its outputs before {step.name}")
+
+
+@rule("transform-input", "error", fix="give the step what it needs")
+def needs_another_input(failed: FailedSample) -> Iterator[Hit]:
+    """The step was tried on mended inputs, and the smallest repair that it took says what it needs."""
+    if failed.step is None or not failed.failure.accepts:
+        return
+    step, (repair, outcome) = failed.step, next(iter(failed.failure.accepts.items()))
+    if not (repair is Repair.PIL and step.got.kind == outcome.kind == "tensor"):
+        needs, fix = _REPAIRS[repair]
+        yield _hit(failed, f"{step.name} got {step.got} but needs {needs}", fix.format(name=step.name))
+        return
+    message = f"{step.name} was given what is already a tensor, {step.got.brief}; it needs a PIL image"
+    converter = next((other for other in step.lineage() if other.gave.kind != other.got.kind), None)
+    if converter is None:
+        yield _hit(failed, f"{message} or an ndarray", f"remove {step.name}")
+    else:
+        message += f". It is applied twice: {converter} of {converter.owner} has converted the sample"
+        yield _hit(failed, message, "convert once: remove one of the two, or one dataset's transform")
+
+
+@rule("sample-fails", "error", fix="make __len__ count the samples that __getitem__ can return")
+def length_is_too_large(failed: FailedSample) -> Iterator[Hit]:
+    scan, failure, index = failed.scan, failed.failure, failed.sample.index
+    is_last = index > 0 and index + 1 == scan.loader.length
+    if (
+        is_last
+        and isinstance(failure.error, LookupError)
+        and not failed.step
+        and len(scan.good) > len(scan.samples) / 2
+    ):
+        yield _hit(failed, f"the last index fails, in {failure.line}: __len__ gives {index + 1:,}, more than there are")
+
+
+@rule(
+    "transform-arity",
+    "error",
+    fix="a v1 Compose takes one input and returns one; to transform image and target together, use v2.Compose",
+)
+def called_with_other_arguments(failed: FailedSample) -> Iterator[Hit]:
+    failure = failed.failure
+    if Says.WRONG_ARITY.fits(failure.text):
+        message = f"a transform takes or returns another number of values than its caller expects, in {failure.line}"
+        yield _hit(failed, message, "pass it by name: image=" if Says.NEEDS_NAMED_ARGUMENTS.fits(failure.text) else "")
+
+
+@rule("loader-fails", "error", fix="see the exception that this one is chained to")
+def stream_fails(failed: FailedSample) -> Iterator[Hit]:
+    if failed.scan.loader.stream and failed.step is None:
+        line = failed.failure.line
+        yield _hit(failed, "the loader failed" + (f" in {line}" if line else ""))
+
+
+@rule("sample-fails", "error", fix="read that sample by itself to see it fail")
+def fails_for_another_reason(failed: FailedSample) -> Iterator[Hit]:
+    step, failure = failed.step, failed.failure
+    message = f"{step.name} fails on {step.got}" if step else "reading the sample fails"
+    message += f", in {failure.line}" if failure.line else ""
+    arrays = [f"{name} is {value}" for name, value in list(failure.arrays.items())[:3]]
+    fix = "" if failed.scan.loader.stream else f"run dataset[{failed.sample.index}] to see it fail"
+    yield _hit(failed, message, fix, "; ".join([failure.text, *arrays]))
+
+
+@rule("sample-fails", "error", fix="read that sample by itself to see why")
+def kills_its_process(scan: Scan) -> Iterator[Hit]:
+    for sample in scan.samples:
+        if sample.lost and sample.lost.ending is Ending.CRASHED:
+            message = f"reading this sample killed its process ({sample.lost.detail})"
+            yield Hit(message, scan.place().at(sample), samples=[sample], subject="crash")
+
+
+@rule("sample-hangs", "warning", needs=0, fix="read that sample by itself to see why")
+def hangs(scan: Scan) -> Iterator[Hit]:
+    """Only beside samples that came quickly: a slow machine or slow storage is no fault of one sample."""
+    if len(scan.good) < _FEWEST_TIMED:
+        return
+    slowest = max(sample.traced_seconds for sample in scan.good)
+    for sample in scan.samples:
+        lost = sample.lost
+        if lost and lost.ending is Ending.HUNG and lost.seconds > _SLOWER_THAN_THE_REST * slowest:
+            message = f"reading this sample hangs or is very slow: it had not returned after {lost.seconds:.1f} s"
+            yield Hit(message, scan.place().at(sample), severity="warning" if lost.seconds >= PATIENCE else "note")
+
+
+@rule("cannot-collate", "error", fix="check that collate_fn can take what the dataset returns")
+def cannot_collate(scan: Scan) -> Iterator[Hit]:
+    if scan.bad_batch is None or not scan.typical:
+        return
+    failure, usual = scan.bad_batch.failure, scan.typical[0]
+    batch = [scan.sample(index) for index in scan.bad_batch.indices]
+    severity: Severity = "warning" if scan.loader.assumed else "error"
+    odd = next((sample for sample in batch if sample.fields and _difference(sample, usual) is not None), None)
+    path = None if odd is None else _difference(odd, usual)
+    if odd is None or path is None or (scan.loader.own_collate and failure.line):
+        message, fix = _unstackable(usual, failure)
+        yield Hit(message, scan.place().at(batch[0]), fix, severity, failure.text, cause=failure.error)
+        return
+    message, fix = _mismatch(odd, usual, path)
+    alike = [odd, *(sample for sample in scan.good if sample is not odd and _difference(sample, usual) == path)]
+    yield Hit(message, scan.place().at(odd), fix, severity, failure.text, alike, path, failure.error)
+
+
+def _difference(odd: Sample, usual: Sample) -> FieldPath | None:
+    for path in (*odd.fields, *usual.fields):
+        a, b = odd.fields.get(path), usual.fields.get(path)
+        if a is None or b is None or a.shape != b.shape or (a.kind != b.kind and not (a.numeric and b.numeric)):
+            return path
+    return next((path for path, value in odd.fields.items() if value.dtype != usual.fields[path].dtype), None)
+
+
+def _mismatch(odd: Sample, usual: Sample, path: FieldPath) -> tuple[str, str]:
+    """The message and the fix for two samples that differ in a field."""
+    a, b, name = odd.fields.get(path), usual.fields.get(path), field_name(path)
+    if a is not None and a.kind == "None":
+        message = f"{name} is None here" + (f", after the dataset caught {odd.swallowed}" if odd.swallowed else "")
+        return message, "leave such samples out of the dataset, or give the loader a collate_fn that drops them"
+    if a is None or b is None:
+        message = f"{name} is only in one of {odd} and {usual}"
+        return message, "return the same fields for every sample, or write a collate_fn"
+    message = f"{name} is {a} here but {b} in {usual}, so they cannot share a batch"
+    if a.chw and b.chw and a.chw[0] != b.chw[0]:
+        return message + _file_mode(odd), "convert every image to one mode, as in Image.open(path).convert('RGB')"
+    if a.chw and b.chw and a.size != b.size:
+        sizer = next((step for step in reversed(odd.steps) if step.got.size != step.gave.size != ()), None)
+        blame = f"; {sizer} keeps the aspect ratio or picks the size" if sizer else "; no step sets the size"
+        return message + blame * bool(
+            odd.steps or odd.detailed
+        ), f"give both sides, as in Resize({b.size}), or crop to one size"
+    if len(a.shape) != len(b.shape):
+        return message, "give every sample the same axes, with unsqueeze or squeeze"
+    if a.shape[1:] == b.shape[1:] != () and a.shape[0] <= MOST_COLOURS and a.shape[-1] > _SHORTEST_WAVEFORM:
+        return message, "give every sample the same number of channels, such as by mixing stereo down to mono"
+    return message, "pad or cut to one length, or give the loader a collate_fn that pads or keeps lists"
+
+
+def _unstackable(sample: Sample, failure: Failure) -> tuple[str, str]:
+    """The message and the fix for samples that are alike and still fail."""
+
+    def is_unusable(value: Value) -> bool:
+        return value.kind == "PIL" or not (value.dtype or value.kind in ("str", "bytes", "list", "tuple"))
+
+    path = next((path for path, value in sample.fields.items() if is_unusable(value)), None)
+    if failure.line:
+        return f"collating fails in {failure.line}", ""
+    if path is None:
+        return "collating fails on these samples", ""
+    value, name = sample.fields[path], field_name(path)
+    if value.kind == "PIL":
+        return f"{name} is still a {value}; no transform converts it to a tensor", "end the transform with ToTensor()"
+    return f"{name} is {value}, which cannot be collated", "return tensors, numbers or strings, or write a collate_fn"
+
+
+@dataclass
+class FailedLoader(ScanRecord):
+    """A loader that raised in the run, where no sample could be shown to be the cause."""
+
+    failure: Failure
+    read_again: list[int]  # the samples of its batch, if they were read again and worked
+
+
+@rule("loader-fails", "error", fix="see the exception that this one is chained to")
+def loader_fails(failed: FailedLoader) -> Iterator[Hit]:
+    failure = failed.failure
+    message = "the loader failed" + (f" in {failure.line}" if failure.line else "")
+    batch = ", ".join(str(failed.scan.sample(index)) for index in failed.read_again[:3])
+    message += f", in the batch of {batch}, ..., though reading those samples again works" if batch else ""
+    fix = "use fewer workers, or enlarge /dev/shm" if Says.OUT_OF_SHARED_MEMORY.fits(failure.text) else ""
+    yield Hit(message, fix=fix, note=failure.text)
+
+
+@dataclass
+class FailedHook(Record):
+    """A loader hook, such as `train_dataloader`, that raised."""
+
+    name: str  # of its split
+    failure: Failure
+    empty_dataset: str  # the type of the dataset, if a DataLoader refused it for having no samples
+    would_fail_in_a_run: bool
+    one_cause = True
+
+    @property
+    def split(self) -> str:
+        return self.name
+
+    def place(self) -> Place:
+        return Place(frozenset([self.name]), f"{self.name} data")
+
+
+EMPTY_FIX = "check the folder, the file extension and the sizes of the split"
+
+
+@rule("empty-split", "error", fix=EMPTY_FIX)
+def shuffles_nothing(failed: FailedHook) -> Iterator[Hit]:
+    """A shuffling DataLoader refuses an empty dataset, with a message about `num_samples`."""
+    if failed.empty_dataset:
+        message = f"the {failed.split} dataset is empty: {failed.empty_dataset} has no samples"
+        yield Hit(message, cause=failed.failure.error)
+
+
+@rule("loader-fails", "error", fix="call it by itself to see it fail")
+def hook_fails(failed: FailedHook) -> Iterator[Hit]:
+    if failed.would_fail_in_a_run:
+        failure = failed.failure
+        yield Hit(
+            f"{failed.split}_dataloader() fails",
+            failed.place().at(failure.line),
+            note=failure.text,
+            cause=failure.error,
+        )

@@ -1,0 +1,167 @@
+"""What the model does with a batch without complaint, and should not."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from ..findings import Severity
+from ..observe.fields import FieldPath, field_name
+from ..observe.limits import Limit, Limited
+from ..observe.model import LayerInput, LimitUse, ModelStep, OperationSeen
+from ..observe.operations import CONVOLUTIONS, NORMS, PAIRWISE_LOSSES
+from ..observe.sample import Sample
+from .registry import Hit, rule
+from .scale import UNIT_TOP, is_divided_twice
+from .values import NON_FINITE_FIX, non_finite_hit
+
+_FEWEST_PIXELS = 256  # in a row; a shorter one may be counts or ages in a table
+_BRIGHT_BYTE, _DARK_MEAN, _NEARLY_WHITE = 64, 8, 230  # of pixels in 0..255
+_LARGEST_PICTURE_SCALE, _LARGEST_TABLE_SCALE = 100, 2000  # past which a first layer learns badly
+_STEPS_NAMED = 5
+_VOID = 255  # the usual id of unlabelled pixels
+
+
+def origin(step: ModelStep, path: FieldPath | None) -> str:
+    """What a field of the batch is, and what made it."""
+    if path not in step.seen.leaves or path is None:
+        return ""
+    scan, text = step.scan, f"{field_name(path)} is {step.seen.leaves[path].brief}"
+    if not scan.loader.parts:
+        return text
+    makers = [type(scan.loader.parts[0].dataset).__name__]
+    if scan.traced and path == scan.main:
+        makers += [transform.name for transform in scan.traced[0].steps[-_STEPS_NAMED:]]
+    if scan.loader.own_collate:
+        makers.append(getattr(scan.loader.collate, "__name__", "collate_fn"))
+    return f"{text}, from {' > '.join(makers)}"
+
+
+@rule("label-range", "error", fix="make the values fit the model")
+def value_out_of_range(step: ModelStep) -> Iterator[Hit]:
+    """In this batch, or in a sample that was read ahead and will come to the same operation."""
+    for use in step.seen.limits:
+        limit, path = use.limit, use.lineage.field
+        outside = _samples_outside(step, use)
+        if use.breach and (not limit.fatal or (step.seen.failed_on_a_limit and use is step.seen.limits[-1])):
+            culprit, (lo, hi) = step.sample_in_row(use.row), use.breach
+        elif outside and step.direct and not use.caught and path is not None:
+            culprit, value = outside[0], outside[0].fields[path]
+            lo, hi = 0 if value.lo == limit.ignored else value.lo, value.hi
+        else:
+            continue
+        message, fix = _out_of_range(limit, lo, hi, "the input" if path is None else field_name(path))
+        severity: Severity = "error" if limit.fatal else "warning"
+        yield Hit(message, step.place(culprit).at(use.operation), fix, severity, origin(step, path), outside, path)
+
+
+def _samples_outside(step: ModelStep, use: LimitUse) -> list[Sample]:
+    path = use.lineage.field
+    holders = (sample for sample in step.scan.good if path in sample.fields and use.lineage.verbatim)
+    return [sample for sample in holders if path is not None and use.limit.excludes(sample.fields[path])]
+
+
+def _out_of_range(limit: Limit, lo: float, hi: float, name: str) -> tuple[str, str]:
+    """The message and the fix."""
+    bad, allowed = lo if lo < 0 else hi, f"{limit.set_by} 0..{limit.highest:g}"
+    if limit.what is Limited.POSITION:
+        fix = f"truncate sequences to {limit.highest + 1:g} steps, or make the table of positions larger"
+        return f"a sequence of length {hi + 1:g} is too long: {allowed}", fix
+    if limit.what is Limited.TARGET:
+        fix = "scale the mask or target to 0..1" + (", dividing by 255" if hi > _BRIGHT_BYTE else "")
+    elif limit.what is Limited.ID:
+        fix = f"make the table larger (num_embeddings > {hi:g}), or map unknown ids to one that it has"
+    elif bad < 0 or bad == _VOID:
+        fix = f"if {bad:g} marks what is unlabelled, pass ignore_index={bad:g} to the loss; else map it to a class"
+    elif bad == limit.highest + 1:
+        fix = f"labels start at 0: subtract 1 if they are one-based, or give the model {hi + 1:g} outputs"
+    else:
+        fix = f"number the classes from 0 without gaps, mend that label, or give the model {hi + 1:g} outputs"
+    return f"{name} holds the {limit.what.value} {bad:g}, but {allowed}", fix
+
+
+@rule("non-finite", "warning", fix=NON_FINITE_FIX)
+def nan_reaches_the_model(step: ModelStep) -> Iterator[Hit]:
+    for use in step.seen.uses:
+        holders = [s for s in step.scan.good if use.path in s.fields and s.fields[use.path].nonfinite]
+        if holders and (not use.finite or (use.verbatim and step.direct)):
+            note = f"it reaches {use.reaches} unmasked, and turns the weights into NaN"
+            yield replace(non_finite_hit(step.scan, use.path, holders), note=note)
+        elif not use.finite:
+            place = step.scan.place().at(step.sample_in_row(use.row))
+            message = f"{field_name(use.path)} brings NaN or inf to {use.reaches}"
+            yield Hit(message, place, "fill, mask or drop those values", subject=use.path)
+
+
+@rule(
+    "input-scale",
+    "warning",
+    fix="normalize the input, for instance with AutoNormalize()",
+    follows_from=["normalize-scale", "normalized-twice", "scale-outlier", "file-mode", "split-preprocessing"],
+)
+def first_layer_gets_raw_values(step: ModelStep) -> Iterator[Hit]:
+    for given in step.seen.inputs:
+        if given.operation.name not in NORMS and (verdict := _wrong_scale(given)):
+            message = f"{given.operation} gets values in {given.value.span}{verdict[0]}"
+            severity: Severity = "note" if given.absorbed else "warning"
+            yield Hit(message, fix=verdict[1], severity=severity, note=origin(step, given.operation.field))
+
+
+def _wrong_scale(given: LayerInput) -> tuple[str, str] | None:
+    """The end of the message, and the fix."""
+    value, is_convolution = given.value, given.operation.name in CONVOLUTIONS
+    are_pixels = is_convolution or value.shape[-1] >= _FEWEST_PIXELS
+    # Bytes are whole numbers or, if they have been resized since, reach nearly to 255.
+    if are_pixels and is_divided_twice(value) and (given.whole_if_scaled_twice or value.hi * 255**2 > _NEARLY_WHITE):
+        return ": they look divided by 255 twice", "divide by 255 once"
+    in_byte_range = value.lo >= 0 and _BRIGHT_BYTE < value.hi <= 255 * UNIT_TOP and value.mean > _DARK_MEAN
+    if are_pixels and in_byte_range and (given.nearly_whole or value.hi > _NEARLY_WHITE):
+        fix = "divide by 255 and normalize, for instance with AutoNormalize()"
+        return ": pixels that were never scaled from 0..255 or normalized", fix
+    if math.hypot(value.mean, value.std) > (_LARGEST_PICTURE_SCALE if is_convolution else _LARGEST_TABLE_SCALE):
+        return f" with std {value.std:.3g}: a scale far from 1", ""
+    return None
+
+
+@rule("loss-broadcast", "warning", fix="give prediction and target one shape, with squeeze(1) or unsqueeze(1)")
+def loss_compares_every_pair(step: ModelStep) -> Iterator[Hit]:
+    """A prediction and a target with the same number of values, whose shapes make every pair meet."""
+    for operation in step.seen.unlike_pairs:
+        a, b = (tensor.shape for tensor in operation.tensors[:2])
+        lineages = operation.lineages[:2]
+        target = next((lineage for lineage in lineages if lineage.fields and not lineage.learned), None)
+        has_prediction = any(lineage.learned and lineage.fields for lineage in lineages)
+        is_a_loss = operation.name in PAIRWISE_LOSSES or (target and has_prediction and len(a) != len(b))
+        if is_a_loss and (shape := _broadcast(a, b)) and math.prod(shape) != math.prod(a):
+            message = f"{operation} broadcasts {list(a)} against {list(b)} to {shape}"
+            note = origin(step, target.field if target else None)
+            place = step.place().at(operation, operation.line)
+            yield Hit(f"{message}, so the loss compares every prediction with every target", place, note=note)
+
+
+def _broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> list[int] | None:
+    try:
+        return list(np.broadcast_shapes(a, b))
+    except ValueError:
+        return None
+
+
+@rule("batch-axis", "warning", fix="pass batch_first=True")
+def runs_across_the_samples(step: ModelStep) -> Iterator[Hit]:
+    for call in step.seen.time_first:
+        if _is_batch_first(call, step.seen.samples):
+            shape = list(call.tensors[0].shape)
+            message = f"layer {call.layer} expects time first but gets {shape} from a batch of {step.seen.samples}"
+            place = step.place().at(f"layer {call.layer}", call.line)
+            yield Hit(f"{message}, so it runs across the samples", place, note=origin(step, call.field))
+
+
+def _is_batch_first(call: OperationSeen, samples: int) -> bool:
+    shape, lineage = call.tensors[0].shape, call.lineages[0]
+    if len(shape) != 3 or not lineage.fields or samples < 2 or not shape[0] == samples != shape[1]:
+        return False
+    # It may be time first after all, with as many steps as there are samples.
+    return not (shape[1] % samples == 0 and (lineage.reordered or lineage.rebatched))

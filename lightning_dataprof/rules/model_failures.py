@@ -1,0 +1,230 @@
+"""Why a step of the model raised, if the batch is the reason. The first rule that fits explains the failure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ..findings import DataProfError
+from ..observe.fields import FieldPath, field_name
+from ..observe.messages import Says
+from ..observe.model import BatchKind, FailedStep, OperationSeen
+from ..observe.operations import CLASS_LOSSES, CONVOLUTIONS, LAYERS, LOOKUPS, LOSSES, NORMS, RECURRENT
+from ..observe.values import MOST_COLOURS, Value
+from ..words import counted
+from .model import origin
+from .registry import Hit, rule
+
+_FIELDS_NAMED = 5
+_AUTOCAST_DTYPES = ("float16", "bfloat16", "float32")
+
+
+def _hit(failed: FailedStep, message: str, fix: str = "", path: FieldPath | None = None) -> Hit:
+    failure, operation = failed.failure, failed.failure.operation
+    line = "" if operation is not None and operation.name in LAYERS else failure.line
+    path = operation.field if path is None and operation is not None else path
+    note = "; ".join(filter(None, [origin(failed.step, path), failure.text]))
+    return Hit(message, failed.place().at(operation, line), fix, note=note, cause=failure.error)
+
+
+def _operations(failed: FailedStep, names: set[str]) -> Iterator[tuple[OperationSeen, Value]]:
+    """The operation that failed and its first tensor, if it is one of these."""
+    operation = failed.failure.operation
+    if operation is not None and operation.name in names and operation.tensors:
+        yield operation, operation.tensors[0]
+
+
+def _listed(failed: FailedStep) -> str:
+    leaves = list(failed.step.seen.leaves.items())[:_FIELDS_NAMED]
+    return ", ".join(f"{field_name(path, '')} {value.brief}" for path, value in leaves)
+
+
+@rule("transform-input", "error", fix="give it the dtype and layout that it needs: most take float (N, C, H, W)")
+def transfer_hook_refuses_the_batch(failed: FailedStep) -> Iterator[Hit]:
+    failure = failed.failure
+    if failure.in_transform and failure.line and not isinstance(failure.error, DataProfError):
+        yield _hit(failed, f"{failure.in_transform} fails in a transfer hook, on {_listed(failed)}")
+
+
+@rule("odd-batch", "error", fix="make the step work for any batch size")
+def fails_on_the_last_batch(failed: FailedStep) -> Iterator[Hit]:
+    step, operation = failed.step, failed.failure.operation
+    if step.kind is BatchKind.LAST:
+        message = f"the model takes an ordinary batch but fails on {step.title}"
+        if operation is not None:
+            message += f": {operation} cannot take {' and '.join(tensor.brief for tensor in operation.tensors[:2])}"
+            message += next((f"; {lineage.rebatched}" for lineage in operation.lineages if lineage.rebatched), "")
+        yield _hit(
+            failed, message, "make the step work for any batch size, or pass drop_last=True" * (step.split == "train")
+        )
+
+
+@rule("odd-batch", "error", fix="use a larger batch")
+def batch_norm_gets_one_sample(failed: FailedStep) -> Iterator[Hit]:
+    for operation, x in _operations(failed, {"batch_norm"}):
+        if failed.step.seen.samples == 1 and (operation.weight is None or operation.weight.dtype == x.dtype):
+            yield _hit(failed, f"{operation} cannot train on a batch of 1 sample")
+
+
+@rule("target-type", "error", fix="have the dataset return numbers: map each class name to its index")
+def target_is_no_tensor(failed: FailedStep) -> Iterator[Hit]:
+    for operation, _ in _operations(failed, LOSSES):
+        if [argument.kind == "tensor" for argument in operation.arguments[:2]] == [True, False]:
+            message = f"the target of {operation} is a {operation.arguments[1]}, not a tensor"
+            yield _hit(failed, message, path=operation.lineages[1].field)
+
+
+def _losses(failed: FailedStep) -> Iterator[tuple[OperationSeen, Value, Value, str]]:
+    """A loss that failed, its output and target, and a phrase for all three."""
+    for operation, _ in _operations(failed, LOSSES):
+        if [argument.kind for argument in operation.arguments[:2]] == ["tensor", "tensor"]:
+            output, target = operation.arguments[:2]
+            yield operation, output, target, f"{operation} gets output {output.brief} and target {target.brief}"
+
+
+@rule(
+    "batch-axis",
+    "error",
+    fix="keep the batch axis, with flatten(1) or squeeze(1); then fit the input size and the next layer",
+)
+def loss_gets_another_batch_size(failed: FailedStep) -> Iterator[Hit]:
+    for operation, output, target, given in _losses(failed):
+        if (rebatched := operation.lineages[0].rebatched) and output.shape[:1] != target.shape[:1]:
+            yield _hit(failed, f"{given}: {rebatched}, changing the batch size")
+
+
+@rule("target-type", "error", fix="put classes on axis 1, and match the other axes")
+def loss_cannot_take_the_target(failed: FailedStep) -> Iterator[Hit]:
+    for operation, output, target, given in _losses(failed):
+        ids = output.shape[:1] + output.shape[2:]
+        if operation.name not in CLASS_LOSSES and output.shape != target.shape:
+            needs = "equal shapes"
+            fix = "give them one shape, with unsqueeze(1) on the target or squeeze(1) on the output"
+        elif operation.name not in CLASS_LOSSES:
+            needs, fix = "a float target of that dtype", "use target.float()"
+        elif target.shape == ids:
+            needs, fix = "class labels that are int64", "use target.long()"
+        elif target.shape == output.shape and not target.floating:
+            needs, fix = "a one-hot target to be float", "use target.argmax(1)"
+        elif len(target.shape) > len(ids) and target.shape[1:2] == (1,):
+            needs, fix = f"labels of shape {list(ids)}", "drop the target's extra axis with squeeze(1)"
+        else:
+            needs, fix = f"labels of shape {list(ids)}", ""
+        yield _hit(failed, f"{given}, but needs {needs}", fix, operation.lineages[1].field)
+
+
+@rule("dtype-mismatch", "error", fix="convert with .long()")
+def ids_are_no_integers(failed: FailedStep) -> Iterator[Hit]:
+    for operation, x in _operations(failed, LOOKUPS):
+        if x.dtype not in ("int32", "int64"):
+            yield _hit(failed, f"{operation} needs int64 ids but gets {x.brief}")
+
+
+@rule("channel-mismatch", "error", fix="give the layer the channels that it expects")
+def convolution_gets_other_channels(failed: FailedStep) -> Iterator[Hit]:
+    for operation, x in _operations(failed, CONVOLUTIONS):
+        if len(operation.tensors) > 1 and (verdict := _channels(operation, x, operation.tensors[1].shape)):
+            yield _hit(failed, f"{operation} expects {verdict[0]}", verdict[1])
+
+
+def _channels(operation: OperationSeen, x: Value, weight: tuple[int, ...]) -> tuple[str, str] | None:
+    """The end of the message, and the fix."""
+    needed = weight[0] if "transpose" in operation.name else weight[1] * operation.groups
+    layout = f"(batch, {needed}, {('length', 'height, width', 'depth, height, width')[len(weight) - 3]})"
+    missing_axes = len(weight) - len(x.shape)
+    if missing_axes < 0:
+        fix = "squeeze it, or fold it into the batch axis with flatten(0, 1)"
+        return f"{layout} but gets {x.brief}, with an extra axis", fix
+    if missing_axes > 1 or (missing_axes == 1 and x.shape[0] != needed):
+        return f"{layout} but gets {x.brief}: the channel axis is missing", "add it to each sample with unsqueeze(0)"
+    if missing_axes or x.shape[1] == needed:
+        return None
+    message = f"{counted(needed, 'channel')} but gets {counted(x.shape[1], 'channel')}, in {x.brief}"
+    if x.shape[-1] == needed:
+        fix = "move the channel axis first with permute or transpose, as ToTensor does"
+        return f"{message}, which is channels last", fix
+    if len(x.shape) == 4 and x.shape[2] == needed <= MOST_COLOURS:
+        fix = "ToTensor and ToImage take (H, W, C); for an array that is already (C, H, W), use torch.from_numpy"
+        return f"{message}, where the channels are on axis 2", fix
+    convert = {1: "add Grayscale() to the transform (ImageFolder loads every file as RGB), or ", 3: "add v2.RGB(), or "}
+    return message, f"{convert.get(needed, '')}set in_channels={x.shape[1]}"
+
+
+def _wrong_features(failed: FailedStep) -> Iterator[tuple[OperationSeen, int, str]]:
+    for operation, x in _operations(failed, {"linear"}):
+        if len(operation.tensors) > 1 and x.shape[-1:] != (weight := operation.tensors[1]).shape[-1:]:
+            got = x.shape[-1] if x.shape else 1
+            yield (
+                operation,
+                got,
+                f"{operation} expects {counted(weight.shape[-1], 'feature')} but gets {got}, in {x.brief}",
+            )
+
+
+@rule("batch-axis", "error", fix="keep the batch axis, with flatten(1)")
+def linear_gets_another_batch_size(failed: FailedStep) -> Iterator[Hit]:
+    for operation, _, message in _wrong_features(failed):
+        if rebatched := operation.lineages[0].rebatched:
+            yield _hit(failed, f"{message}: {rebatched}")
+
+
+@rule("size-mismatch", "error", fix="resize or flatten the input to fit")
+def linear_gets_other_features(failed: FailedStep) -> Iterator[Hit]:
+    for _, got, message in _wrong_features(failed):
+        yield _hit(failed, message, f"resize or flatten the input to fit, or set in_features={got}")
+
+
+@rule("dtype-mismatch", "error", fix="convert the input to the dtype of the weights")
+def weights_have_another_dtype(failed: FailedStep) -> Iterator[Hit]:
+    for operation, x in _operations(failed, LAYERS - LOOKUPS | {"matmul", "__matmul__", "mm", "bmm", "addmm"}):
+        weight, is_cast = operation.weight, operation.autocast and x.dtype in _AUTOCAST_DTYPES
+        if weight is not None and weight.dtype != x.dtype and not is_cast:
+            how = "v2.ToDtype(torch.float32, scale=True)" if x.dtype == "uint8" else f".to(torch.{weight.dtype})"
+            yield _hit(failed, f"{operation} has {weight.dtype} weights but gets {x.brief}", f"convert with {how}")
+
+
+@rule("size-mismatch", "error", fix="change the input's size, or the model")
+def operation_cannot_take_the_size(failed: FailedStep) -> Iterator[Hit]:
+    operation = failed.failure.operation
+    if operation is None or not operation.tensors or (operation.field is None and operation.name not in LAYERS):
+        return
+    tensors = operation.tensors[: 1 if operation.name in CONVOLUTIONS | NORMS | RECURRENT else 3]
+    message = f"{operation} cannot take {' and '.join(tensor.brief for tensor in tensors)}"
+    message += f", in {operation.layer}" if operation.layer and operation.name not in LAYERS else ""
+    if Says.INPUT_TOO_SMALL.fits(failed.failure.text):
+        yield _hit(failed, f"{message}: it is too small by now", "use larger inputs, or pool less")
+    elif len(tensors) > 1 and all(lineage.learned for lineage in operation.lineages if lineage.fields):
+        fix = "two paths through the model end at different sizes: choose an input size at which they agree, or pad one"
+        yield _hit(failed, message, fix)
+    else:
+        yield _hit(failed, message)
+
+
+@rule("batch-fields", "error", fix="have the dataset return the fields and types that the step takes")
+def batch_has_other_fields(failed: FailedStep) -> Iterator[Hit]:
+    step, error, text = failed.step, failed.failure.error, failed.failure.text
+    leaves = step.seen.leaves
+    trains = list(step.train.typical[0].fields) if step.train and step.train.typical else []
+    indexes_it = isinstance(error, (LookupError, TypeError)) and "batch[" in failed.failure.line
+    before_any_layer = not step.seen.inputs and (indexes_it or Says.CANNOT_UNPACK.fits(text))
+    train_has_it = isinstance(error, KeyError) and error.args[:1] in trains
+    takes_list_for_tensor = Says.NOT_A_TENSOR.fits(text) and any(v.kind in ("list", "tuple") for v in leaves.values())
+    if before_any_layer or train_has_it or takes_list_for_tensor:
+        message = f"the step cannot use this batch of {len({path[:1] for path in leaves})} fields: {_listed(failed)}"
+        if trains and set(trains) != set(leaves):
+            message += f"; train batches have {', '.join(field_name(path, '') for path in trains[:_FIELDS_NAMED])}"
+        yield _hit(failed, message)
+
+
+@rule("odd-batch", "error", fix="make the step work for such a batch, or keep it out of the data")
+def fails_on_an_unusual_batch(failed: FailedStep) -> Iterator[Hit]:
+    step = failed.step
+    if step.kind is not BatchKind.ORDINARY:
+        fix = f"prepare {step.scan.loader.name} as train is prepared" * (step.kind is BatchKind.OTHER_SPLIT)
+        yield _hit(failed, f"the model takes an ordinary batch but fails on {step.title}: {_listed(failed)}", fix)
+
+
+@rule("step-fails", "error", fix="make the batch and the model fit each other; the note has the step's own error")
+def fails_on_an_ordinary_batch(failed: FailedStep) -> Iterator[Hit]:
+    """In a run, the exception itself says so."""
+    if failed.step.outside_a_run:
+        yield _hit(failed, f"the model's step fails on {failed.step.title}: {_listed(failed)}")

@@ -1,1 +1,0 @@
-"""Everything that is attached to a Trainer for the length of one run."""

@@ -1,0 +1,1 @@
+"""Everything that knows Lightning. Start at callback.py."""
