@@ -202,7 +202,7 @@ class Inspection:
         """Judge again, with what the run's own reads have shown."""
         if seen.own_fault:
             self.log.own_fault(f"watching {loader.name} samples", seen.own_fault)
-        self._keep(self.scans[loader.name].with_more(seen.samples))
+        self._keep(self.scans[loader.name].with_more(seen.samples, seen.has_ended))
         self.judge_samples([loader])
 
     def look_again(self, split: str, certain: bool) -> None:
@@ -290,9 +290,7 @@ class Inspection:
         anew = set(splits)
         self.log.add_told(f for f in earlier.findings if f.severity != "error" and not f.splits & anew)
         self.log.set_gaps("earlier", (gap for gap in earlier.gaps if gap.split and gap.split not in anew))
-        for name in ("memory", "speed", "read", "steps"):
-            kept = {key: item for key, item in getattr(earlier, name).items() if key.partition("[")[0] not in anew}
-            getattr(self.report, name).update(kept)
+        self.report.take_tables(earlier, without=anew)
 
     def note_error(self, error: DataProfError) -> None:
         """Keep the findings of an error that is on its way out."""
@@ -349,8 +347,7 @@ class Inspection:
         total = len(loader.reachable) if loader.reachable is not None else scan.read if scan.is_whole else None
         if total is not None:
             report.read[loader.name] = (min(scan.read, total), total)
-        for table in (report.memory, report.speed, report.steps, report.read):  # train first, though val may come first
-            table.update({key: table.pop(key) for key in list(table) if key.partition("[")[0] != "train"})
+        report.put_train_first()
         self.log.set_gaps(loader.name, _gaps_of(scan, total))
         if fault := next((sample.own_fault for sample in scan.samples if sample.own_fault), ""):
             self.log.own_fault(f"tracing {loader.name} samples", fault)

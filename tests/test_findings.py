@@ -1,5 +1,6 @@
 """Findings, and the log that keeps them."""
 
+import itertools
 import warnings
 
 import pytest
@@ -16,6 +17,7 @@ from kit import (
 from torchvision import transforms as T
 
 from lightning_dataprof import DataProfError, DataProfWarning, Finding
+from lightning_dataprof.findings import Log
 
 X = tensors()
 
@@ -43,3 +45,24 @@ def test_fail_on_and_ignore():
 def test_a_finding_is_short_and_cannot_steer_a_terminal(texts):
     text = str(Finding("code", "error", *(text * 5 for text in texts)))
     assert len(text) < 900 and text.replace("\n", "").isprintable()
+
+
+def finding(code, split, severity="warning", follows_from=()):
+    return Finding(code, severity, split, "", "", splits=frozenset([split]), follows_from=frozenset(follows_from))
+
+
+@pytest.mark.parametrize(("cause_in", "left"), [("val", {"cause"}), ("train", {"cause", "effect"})])
+def test_an_effect_is_dropped_beside_its_cause_in_the_same_split_whatever_the_order(cause_in, left):
+    for findings in itertools.permutations(
+        [finding("cause", cause_in), finding("effect", "val", follows_from=["cause"])]
+    ):
+        log = Log()
+        for one in findings:
+            log.add([one])
+        assert {one.code for one in log.findings} == left
+
+
+def test_of_one_cause_the_gravest_finding_stands_and_then_the_one_in_train():
+    for findings in itertools.permutations([finding("a", "val"), finding("a", "train"), finding("a", "test", "note")]):
+        (log := Log()).add(findings)
+        assert [(one.severity, one.place) for one in log.findings] == [("warning", "train")]

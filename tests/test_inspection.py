@@ -16,32 +16,37 @@ X = tensors()
 
 
 PARTS = [
-    "audit.scan_feed",
-    "audit.forecast",
-    "audit.step_rows",
-    "audit.sample_cost",
-    "checks.transforms.step_rules",
-    "checks.splits.overlap",
+    "inspection.forecast",
+    "inspection.step_rows",
+    "inspection.sample_cost",
+    "inspection.run_trials",
+    "inspection.copied_generators",
+    "observe.holdings.shared_entries",
+    "observe.ahead.read_sealed",
     "observe.sample.describe",
-    "pipeline.scan.isolated_map",
-    "pipeline.trace.Tracer._classify",
-    "pipeline.guard.Guard.__init__",
-    "pipeline.guard.Guard._operation",
-    "pipeline.guard.Guard._pass_on",
-    "checks.model.StepCheck._judge",
-    "checks.model.StepCheck._settle_scale",
-    "checks.model.StepCheck.judge_result",
-    "run.run.feeds_of",
-    "run.run.is_used",
-    "run.statistics.find_normalizers",
-    "run.profiled.ModelWatch",
-    "run.profiled.summarize",
-    "run.profiled.device_memory",
-    "run.steps.run_trials",
-    "run.steps.ModelWatch.screen",
-    "run.flow.Lane.__init__",
-    "run.flow.Lane.measure",
-    "run.flow._Recorder.__init__",
+    "observe.venue.in_children",
+    "observe.scan.decide_roles",
+    "observe.trace.Tracer._classify",
+    "observe.trace.Tracer._leave",
+    "observe.operations.Guard.__init__",
+    "observe.operations.Guard._operation",
+    "observe.operations.Guard._pass_on",
+    "observe.model.StepRecorder._note_layer",
+    "observe.model.StepRecorder.note_result",
+    "observe.watch.Watch.__init__",
+    "observe.watch.Watch.collect",
+    "observe.watch._Spy._note_item",
+    "rules.scale.pooled",
+    "stats.ownership.find_normalizers",
+    "trainer.attachment.loaders_in",
+    "trainer.hooks.will_request",
+    "trainer.profile.ModelSteps",
+    "trainer.profile.summarize",
+    "trainer.profile.device_memory",
+    "trainer.steps.leaf_at",
+    "trainer.lanes.Lane.__init__",
+    "trainer.lanes.Lane.shape_of",
+    "trainer.lanes._IndexRecorder.__init__",
     "monitor.meter.Meter.batch",
     "monitor.meter.Meter.point",
     "monitor.meter.Meter.pause",
@@ -69,30 +74,39 @@ def test_a_disk_that_takes_no_writes_costs_one_warning(code, monkeypatch, recwar
 
 
 @pytest.mark.parametrize("part", PARTS)
-def test_a_fault_in_any_part_costs_at_most_one_warning(part, monkeypatch, recwarn):
+def test_a_fault_in_any_part_costs_one_warning_and_is_reported(part, monkeypatch, recwarn, request):
+    if "watch" in part:
+        request.getfixturevalue("without_seal")
+
     def broken(*_, **__):
         raise RuntimeError("planted")
 
-    models = []
-    for callbacks in ([], [profiler(verbose=True)]):
+    models, step = [], T.Normalize(0.5, 0.25)
+    for callbacks in ([], [callback := profiler(verbose=True)]):
         seed_all()
         models.append(Model())
-        data = Data(Pairs(X[:44], T.RandomHorizontalFlip()), Pairs(tensors(seed=1)), num_workers=int("workers" in part))
+        data = Data(
+            Pairs(X[:44], T.Compose([T.RandomHorizontalFlip(), step])),
+            Pairs(tensors(seed=1), step),
+            num_workers=int("workers" in part),
+        )
         trainer(*callbacks, logger=TensorBoardLogger("."), log_every_n_steps=2).fit(models[-1], datamodule=data)
         monkeypatch.setattr(f"lightning_dataprof.{part}", broken)
-    assert same_weights(*models) and [warning.category for warning in recwarn].count(DataProfWarning) <= 1
+    assert same_weights(*models) and [warning.category for warning in recwarn].count(DataProfWarning) == 1
+    assert any("failed with RuntimeError: planted" in gap for gap in callback.report.not_checked)
+    assert not [gap for gap in callback.report.not_checked if "no time" in gap]
 
 
 def test_a_fault_of_ours_does_not_break_the_mixins_setup(monkeypatch):
     class Mixed(DataProfMixin, Data):
         pass
 
-    monkeypatch.setattr("lightning_dataprof.audit.scan_feed", None)
+    monkeypatch.setattr("lightning_dataprof.observe.ahead.read_anyhow", None)
     with pytest.warns(DataProfWarning, match="the run goes on"):
         Mixed(Pairs(X)).setup("fit")
 
 
 def test_a_fault_in_the_statistics_stops_the_run(monkeypatch):
-    monkeypatch.setattr("lightning_dataprof.stats.fitting.estimate", None)
+    monkeypatch.setattr("lightning_dataprof.stats.ownership.estimate", None)
     with pytest.raises(DataProfError, match="stats-unavailable"):
         trainer(profiler()).fit(Model(), datamodule=Data(Pairs(X, AutoNormalize())))

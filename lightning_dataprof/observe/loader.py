@@ -50,6 +50,7 @@ class Loader:
     combined: bool = False  # its batches reach the model together with those of other loaders
     assumed: bool = False  # we were given a dataset and made the loader up
     venue: Venue = Venue.SEALED
+    is_a_copy: bool = False
     may_write: bool = False  # it adds to a cache when it is read, and is allowed to
     drawn: list[list[int]] | None = field(default=None, repr=False)  # first batches of a sampler of the user's own
 

@@ -17,7 +17,7 @@ from .generators import reseed
 from .loader import Loader
 from .messages import comes_from_forking
 from .objects import replaced
-from .sample import DETAILED, PICTURED, Sample, first_round
+from .sample import DETAILED, PICTURED, Sample, chains_in
 from .trace import Tracer, contents
 from .values import describe, digest
 
@@ -160,7 +160,7 @@ class SampleReader:
         with contextlib.suppress(TooComplex):  # said when the batches flow
             sample.collated_bytes = sum(map(leaf_bytes, fields(batch).values())) / len(pair)
             sample.collated_samples = count_samples(batch, len(pair)) / len(pair)
-        sample.steps += first_round([step for step in tracer.steps() if step.position or step.mean])
+        sample.steps += chains_in([step for step in tracer.steps() if step.position or step.mean])[0]
         return True
 
 
@@ -195,7 +195,7 @@ class StreamReader:
         else:
             sample.note_item(item, tracer)
         sample.note_trace(tracer)
-        sample.steps = first_round(sample.steps)
+        sample.split_chains()
         if position >= PICTURED:
             sample.drop_pictures()
         return sample

@@ -40,6 +40,7 @@ class Sample:
     notable: bool = False  # unlike the samples before it
     # The rest is filled in for the few samples that are read in detail; `steps` also for notable ones.
     steps: list[Step] = field(default_factory=list)
+    other_chains: list[list[Step]] = field(default_factory=list)  # where one read made several samples, their steps
     detailed: bool = False
     stored: dict[str, Value] = field(default_factory=dict)
     overwritten_by: str = ""  # what wrote into the stored data
@@ -87,14 +88,20 @@ class Sample:
             self.steps = tracer.steps()
             self.stored = next(map(stored_rows, reversed(tracer.datasets())), {})
 
+    def split_chains(self) -> None:
+        """For a read that may have made several samples, as a stream that batches or shuffles does."""
+        self.steps, *others = chains_in(self.steps)
+        self.other_chains = others[:DETAILED]
+
     def drop_pictures(self) -> None:
         """They are most of a record's size."""
-        sides = [side for step in self.steps for side in (step.inputs, step.outputs)]
+        steps = [step for chain in (self.steps, *self.other_chains) for step in chain]
+        sides = [side for step in steps for side in (step.inputs, step.outputs)]
         for value in [*self.stored.values(), *(value for side in (self.fields, *sides) for value in side.values())]:
             value.picture = None
 
 
-def first_round(steps: list[Step]) -> list[Step]:
-    """Of steps that were run on several samples in one go, those of the first sample."""
-    again = (at for at, step in enumerate(steps) if at and step.identity == steps[0].identity)
-    return steps[: next(again, len(steps))]
+def chains_in(steps: list[Step]) -> list[list[Step]]:
+    """Steps that were run on several samples in one go, cut wherever the first of them comes again."""
+    starts = [at for at, step in enumerate(steps) if step.identity == steps[0].identity] or [0]
+    return [steps[start:end] for start, end in zip(starts, [*starts[1:], len(steps)])]

@@ -127,14 +127,15 @@ class Scan(Record):
     def steps(self) -> list[StepCalls]:
         """Each step of the pipeline, with its calls on the samples that were traced in detail."""
         grouped: defaultdict[object, list[tuple[Sample, Step]]] = defaultdict(list)
-        for sample in self.traced:
+        chains = [(sample, chain) for sample in self.traced for chain in (sample.steps, *sample.other_chains)]
+        for sample, chain in chains:
             turn: Counter[object] = Counter()
-            for step in sample.steps:
+            for step in chain:
                 key = (step.owner, step.name, step.position, step.mean)
                 grouped[key, turn[key]].append((sample, step))
                 turn[key] += 1
         return [
-            StepCalls(self, [step for _, step in calls], self.place().at(*calls[0]), calls[0][0], len(self.traced))
+            StepCalls(self, [step for _, step in calls], self.place().at(*calls[0]), calls[0][0], len(chains))
             for calls in grouped.values()
         ]
 
@@ -150,14 +151,19 @@ class Scan(Record):
         """The record of a sample, or one with just its file if it was not read."""
         return next((sample for sample in self.samples if sample.index == index), None) or unread(self.loader, index)
 
-    def with_more(self, samples: list[Sample]) -> Scan:
-        """Also with these samples. One that is known already is replaced only by a better record."""
+    def with_more(self, samples: list[Sample], has_ended: bool) -> Scan:
+        """Also with these samples. One that is known already is replaced only by a better record.
+
+        `has_ended` says that they are the last of a stream.
+        """
         kept = {sample.index: sample for sample in self.samples}
         new = [sample for sample in samples if sample.index not in kept or kept[sample.index].lost]
         for sample in samples:
             if sample.failure or not (sample.index in kept and kept[sample.index].detailed):
                 kept[sample.index] = sample
-        return replace(self, samples=list(kept.values()), read=self.read + len(new), watched=True)
+        scan = replace(self, samples=list(kept.values()), read=self.read + len(new), watched=True)
+        is_whole = has_ended if self.loader.reachable is None else scan.read >= len(self.loader.reachable)
+        return replace(scan, stopped_by=None) if is_whole else scan
 
     def records(self) -> Iterator[Record]:
         """Everything in it that rules are asked about."""

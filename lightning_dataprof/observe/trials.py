@@ -171,10 +171,11 @@ def _on_copies(work: Callable[[Trial], Any], trials: Sequence[Trial], stepper: S
     guard = file_guard.new_guard(may_write=False, may_connect=False)
     datamodule, stepper.datamodule = stepper.datamodule, copy_of(stepper.datamodule, data_too=False)
     try:
-        for trial in trials:
-            with shared_parts_kept(work, stepper.datamodule), file_guard.guarded(guard):
-                outcome = work(trial)
-            yield trial, Lost.stopped(*guard.refused) if guard.refused else outcome
+        with shared_parts_kept(work, stepper.datamodule):
+            for trial in trials:
+                with file_guard.guarded(guard):
+                    outcome = work(trial)
+                yield trial, Lost.stopped(*guard.refused) if guard.refused else outcome
     finally:
         stepper.datamodule = datamodule
 

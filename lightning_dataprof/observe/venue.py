@@ -133,6 +133,6 @@ def _moved(loader: Loader, venue: Venue, may_write: bool, unfilled: bool) -> Loa
     if venue is Venue.WORKERS:
         return replace(loader, venue=venue, may_write=may_write)
     try:
-        return replace(loader, source=copy_of(loader.source), venue=venue, may_write=may_write)
+        return replace(loader, source=copy_of(loader.source), is_a_copy=True, venue=venue, may_write=may_write)
     except Exception as error:
         raise Unreadable(f"the dataset cannot be copied ({error_text(error)})") from error

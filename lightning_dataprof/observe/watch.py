@@ -28,7 +28,7 @@ from .datasets import has_own_getitems
 from .failure import Failure, describe_failure
 from .loader import Loader
 from .objects import library_of, replaced, walk
-from .sample import DETAILED, PICTURED, Sample, first_round
+from .sample import DETAILED, PICTURED, Sample, chains_in
 from .scan import BadBatch
 from .stack import frames_of
 from .trace import Tracer, contents
@@ -42,6 +42,7 @@ class Seen:
     bad_batch: BadBatch | None = None
     own_fault: str = ""
     has_enough: bool = False  # the process that sent this traces no more
+    has_ended: bool = False  # because its stream has no more
 
     @property
     def has_failure(self) -> bool:
@@ -61,7 +62,7 @@ class Watch:
         self.loader, self.seen = loader, Seen()
         self.traces = traces  # if not, it notes only failures
         self._folder = tempfile.TemporaryDirectory(prefix="dataprof-", ignore_cleanup_errors=True)
-        self._readers = self._finished_readers = 0
+        self._readers = self._finished_readers = self._ended_readers = 0
         self._own_spy: _Spy | None = None  # for an iterable with no DataLoader in it
 
     @contextlib.contextmanager
@@ -105,10 +106,12 @@ class Watch:
             self.seen.bad_batch = self.seen.bad_batch or sent.bad_batch
             self.seen.own_fault = self.seen.own_fault or sent.own_fault
             self._finished_readers += sent.has_enough
+            self._ended_readers += sent.has_ended
 
     def take_good_samples(self) -> Seen:
         """Failures stay: a worker reads ahead, so the run may never come to them."""
         good = Seen([sample for sample in self.seen.samples if not sample.failure], own_fault=self.seen.own_fault)
+        good.has_ended = self.loader.stream and self._ended_readers == self._readers > 0
         self.seen.samples = [sample for sample in self.seen.samples if sample.failure]
         return good
 
@@ -211,7 +214,8 @@ class _Spy:
             with tracer.following(owner):
                 item = read()
         except StopIteration:
-            self.seen.has_enough |= tracer is not None
+            if tracer is not None:
+                self.seen.has_enough = self.seen.has_ended = True
             raise
         except Exception as error:
             with self._protected():
@@ -223,7 +227,7 @@ class _Spy:
             sample.cpu_seconds = min(sample.seconds, time.process_time() - cpu - tracer.overhead)
             self._note_item(sample, item, tracer, whole_batch)
             if index is None or whole_batch:
-                sample.steps = first_round(sample.steps)
+                sample.split_chains()
             if position >= PICTURED:
                 sample.drop_pictures()
         self.seen.has_enough |= self.reads == math.ceil(WATCHED * self.share)
@@ -240,7 +244,7 @@ class _Spy:
                 self._note_bad_batch(error, items)
             raise
         for sample in traced:
-            sample.steps += first_round([step for step in tracer.steps() if step.position or step.mean])
+            sample.steps += chains_in([step for step in tracer.steps() if step.position or step.mean])[0]
         return batch
 
     def send(self) -> None:

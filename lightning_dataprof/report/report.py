@@ -52,6 +52,11 @@ def step_rows(scan: Scan) -> list[StepRow]:
     return rows
 
 
+def _split_of(key: str) -> str:
+    """The second loader of val is listed as "val[1]"."""
+    return key.partition("[")[0]
+
+
 @dataclass
 class Report:
     """The outcome of the checks and measurements. Splits are "train", "val", "test" and "predict".
@@ -86,6 +91,20 @@ class Report:
     @property
     def warnings(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.severity == "warning"]
+
+    def take_tables(self, earlier: Report, without: set[str]) -> None:
+        """Keep an earlier report's figures, but for those of some splits."""
+        for own, theirs in zip(self._tables, earlier._tables):
+            own.update({key: item for key, item in theirs.items() if _split_of(key) not in without})
+
+    def put_train_first(self) -> None:
+        """Val is looked at first when there is a sanity check."""
+        for table in self._tables:
+            table.update({key: table.pop(key) for key in list(table) if _split_of(key) != "train"})
+
+    @property
+    def _tables(self) -> list[dict[str, Any]]:
+        return [self.memory, self.speed, self.read, self.steps]
 
     def to_json(self) -> str:
         findings = [{name: getattr(finding, name) for name in _SAVED_OF_A_FINDING} for finding in self.findings]

@@ -15,6 +15,7 @@ import numpy as np
 from ..findings import DataProfError, Finding, Log
 from ..observe.ahead import read_one
 from ..observe.child import Ending, Lost, in_child, portable
+from ..observe.copies import copy_of
 from ..observe.datasets import Indices, take
 from ..observe.libraries import find_augmentations
 from ..observe.loader import Loader, Venue
@@ -105,6 +106,8 @@ class _Seen(NamedTuple):
 def names_reached(job: Job) -> dict[str, int]:
     """The AutoNormalize names that samples reach, in order, with how often one sample does; 0 if that varies."""
     job = replace(job, name=EVERY_NAME, augmented=True)
+    if job.loader.is_a_copy:  # which must not keep these samples for the real pass
+        job = replace(job, loader=replace(job.loader, source=copy_of(job.loader.source)))
     reader, loader = PlainReader(job), job.loader
     firsts = [] if loader.stream else [part.outer[:1] for part in loader.layout.parts(job.indices)[:_PARTS_SURVEYED]]
     chosen = np.concatenate([surveyed(job.indices), *firsts])

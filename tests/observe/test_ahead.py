@@ -1,12 +1,15 @@
 """Reading samples that crash, hang or are too large."""
 
+import collections
 import ctypes
 import itertools
 import multiprocessing
 import os
+import signal
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from kit import Made, Model, Pairs, alarms, fit, folder, profiler, tensors, trainer
@@ -16,6 +19,8 @@ from torchvision import transforms as T
 from torchvision.datasets import ImageFolder
 
 from lightning_dataprof import AutoNormalize, check
+from lightning_dataprof.observe import ahead
+from lightning_dataprof.observe.child import in_child
 
 X = tensors()
 
@@ -104,3 +109,48 @@ def test_a_huge_image_is_refused_by_name():
     Image.new("1", (20_000, 20_000)).save(folder() / "cat" / "huge.png")
     (text,) = alarms(fit(ImageFolder("photos", T.Compose([T.Resize((8, 8)), T.ToTensor()]))))
     assert "huge.png" in text and "exceeds limit" in text
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL", "SIGHUP"])
+@pytest.mark.parametrize("step", [torch.clone, AutoNormalize()], ids=["checks", "statistics"])
+def test_a_signal_is_blamed_on_no_sample(name, step):
+    def read(i):
+        if i == 30 and in_child():
+            os.kill(os.getpid(), getattr(signal, name))
+        return step(X[i]), i % 3
+
+    report = fit(Made(read))
+    assert not [finding for finding in report.findings if "sample" in finding.place]
+    assert name != "SIGKILL" or "ended from outside" in str(report)
+
+
+def test_what_runs_out_through_our_own_reads_is_not_blamed():
+    slots = collections.deque(range(48))
+    report = fit(Made(lambda _: (X[slots.popleft()], 0)))
+    assert not alarms(report) and any("only after other reads" in gap for gap in report.not_checked)
+
+
+def test_cuda_in_a_child_is_not_blamed():
+    def read(i):
+        if i % 7 == 3 and in_child():
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        return X[i], i % 3
+
+    report = fit(Made(read))
+    assert not alarms(report) and any("does not work in a child process" in gap for gap in report.not_checked)
+
+
+@pytest.mark.parametrize("samples", [1, 2, 3, 5, 8, 13, 21, 34])
+def test_however_few_samples_are_read_alike_splits_give_no_warning(samples, monkeypatch):
+    def clips(seed):
+        gains = 10 ** np.random.default_rng(seed).uniform(-3, 0, 200)
+        return Made(lambda i: (torch.randn(1, 400) * float(gains[i]), i % 3), 200)
+
+    read = ahead.read_sealed
+    monkeypatch.setattr(
+        ahead, "read_sealed", lambda loader, seconds, *_, most=None: read(loader, seconds, most=samples)
+    )
+    net = torch.nn.Sequential(torch.nn.Conv1d(1, 3, 400), torch.nn.Flatten())
+    for seed in range(0, 6, 2):
+        report = fit(clips(seed), clips(seed + 1), Model(net), batch_size=50)
+        assert not alarms(report) and any("train samples" in gap for gap in report.not_checked)

@@ -1,10 +1,12 @@
 """Run by test_distributed.py, under each launcher. Every process writes down what it ended with."""
 
 import argparse
+import contextlib
 import json
 import os
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 from kit import Data, Made, Model, Pairs, profiler, seed_all, tensors, trainer
@@ -88,9 +90,37 @@ def shared_work(options):
     metric.update(X if rank() else X[:0])
     outcomes["metric"] = abs(metric.compute().mean[0] - red_mean(X)) < 1e-9
     outcomes["rank zero only"] = fit(options, Data(Pairs(X)), callback=rank() == 0)[0].global_step == 7
+    outcomes["no last collective"] = collectives_after_the_end(options) == []
+    outcomes["shared disk cache"] = shares_a_cache(options)
     outcomes["bad sample"] = fit(options, Data(Made(lambda i: (X[i], 0 // (i - 77)), 101)))
     outcomes["bad label"] = fit(options, Data(BadOnRankOne(), shuffle=False))
     return outcomes
+
+
+def collectives_after_the_end(options):
+    """Rank zero may work in `on_train_end` for longer than the others would wait in one."""
+    made = []
+
+    class Ending(Model):
+        def on_train_end(self):
+            patches.enter_context(mock.patch("torch.distributed.all_gather_object", lambda *args: made.append(args)))
+            time.sleep(3 * (rank() == 0))
+
+    with contextlib.ExitStack() as patches:
+        fit(options, Data(Pairs(X)), Ending())
+    return made
+
+
+def shares_a_cache(options):
+    step = AutoNormalize()
+
+    def read(i):
+        if not Path(f"{i}.pt").exists():
+            torch.save(X[i].clone(), f"{i}.pt")
+        return step(torch.load(f"{i}.pt")), 0
+
+    stats = fit(options, Data(Made(read, len(X))), max_steps=1)[2].stats["default"]
+    return abs(stats.mean[0] - red_mean(X)) < 1e-6
 
 
 def red_mean(x):

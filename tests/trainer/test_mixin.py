@@ -1,6 +1,6 @@
 """The mixin, with and without a Trainer."""
 
-import multiprocessing
+from unittest import mock
 
 import pytest
 from kit import (
@@ -14,7 +14,7 @@ from kit import (
 )
 from torchvision import transforms as T
 
-from lightning_dataprof import DataProfError, DataProfMixin
+from lightning_dataprof import DataProfError, DataProfMixin, DataProfWarning
 
 X = tensors()
 
@@ -42,15 +42,14 @@ def test_the_mixin_validates_when_setup_ends_and_reads_once_beside_the_callback(
     with pytest.raises(DataProfError) as caught:
         (data := Mixed(Pairs(X, TO_TENSOR))).setup("fit")
     assert isinstance(caught.value.__cause__, TypeError) and data.report.errors == caught.value.findings
-    reads = []
-    for kind in (Data, Mixed):
-        count = multiprocessing.Value("i")
+    with mock.patch.object(ahead, "read_sealed", wraps=ahead.read_sealed) as read_sealed:
+        trainer(callback := profiler()).fit(Model(), datamodule=(data := Mixed(Pairs(X))))
+    assert read_sealed.call_count == 1 and data.report is callback.report
 
-        def read(i, count=count):
-            with count.get_lock():
-                count.value += 1
-            return X[i], i % 3
 
-        trainer(callback := profiler()).fit(Model(), datamodule=(data := kind(Made(read))))
-        reads.append(count.value)
-    assert reads[0] == reads[1] and data.report is callback.report
+def test_a_failed_attach_costs_one_warning(monkeypatch, recwarn):
+    monkeypatch.setattr("lightning_dataprof.trainer.hooks.PATCHES", {})
+    monkeypatch.setattr("lightning_dataprof.trainer.hooks.is_patched", mock.Mock(side_effect=AttributeError))
+    (run := trainer()).fit(Model(), datamodule=(data := Mixed(Pairs(X))))
+    assert run.global_step == 6 and [warning.category for warning in recwarn].count(DataProfWarning) == 1
+    assert "everything: lightning_dataprof failed with KeyError" in data.report.not_checked[0]

@@ -13,7 +13,18 @@ from kit import ROOT, folder
 SCRIPT = str(Path(__file__).with_name("ranks_script.py"))
 HEALTHY = {"stats": True, "same weights": True, "read": [101, 101], "slowest": 1, "alarms": 0}
 SHARED = dict.fromkeys(
-    ["sampled", "own shards", "shared cache", "own cache", "half a cache", "metric", "rank zero only"], True
+    [
+        "sampled",
+        "own shards",
+        "shared cache",
+        "own cache",
+        "half a cache",
+        "metric",
+        "rank zero only",
+        "no last collective",
+        "shared disk cache",
+    ],
+    True,
 )
 
 

@@ -7,10 +7,12 @@ import torch
 import torch.nn.functional as F
 from kit import (
     Data,
+    Made,
     Model,
     Pairs,
     convnet,
     fit,
+    folder,
     only,
     profiler,
     tensors,
@@ -20,6 +22,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
 
 from lightning_dataprof import DataProfError, check
 
@@ -109,3 +112,34 @@ def test_a_bug_that_is_not_about_data_keeps_its_exception(step_that_fails):
 
     with pytest.raises(AttributeError, match="typo"):
         trainer(profiler()).fit(Buggy(), datamodule=Data(Pairs(X)))
+
+
+@pytest.mark.parametrize("name", ["rubber", "plastic", "sample", "last"])
+def test_a_folders_name_decides_nothing(name):
+    photos = ImageFolder(folder(name), T.ToTensor(), lambda label: label + 1)
+    assert [finding.code for finding in fit(photos).errors] == ["label-range"]
+
+
+@pytest.mark.parametrize("key", ["user_id", "device_id"])
+def test_a_fields_name_decides_nothing(key):
+    report = fit(Made(lambda i: {"x": X[i]}), model=Model(step=lambda net, batch: batch[key]))
+    assert [finding.code for finding in report.errors] == ["batch-fields"]
+
+
+def test_nothing_of_ours_is_raised_inside_a_step(either_platform):
+    caught = []
+
+    def step(net, batch):
+        try:
+            return F.mse_loss(net(batch[0]), batch[1].float())
+        except:  # noqa: E722
+            caught.append(batch)
+
+    with pytest.raises(DataProfError, match="loss-broadcast"):
+        trainer(profiler(fail_on="warning")).fit(Model(convnet(classes=1), step=step), datamodule=Data(Pairs(X)))
+    assert not caught
+
+
+def test_without_a_seal_the_last_batch_is_explained_when_it_comes(without_seal):
+    model = Model(nn.Sequential(convnet(), nn.BatchNorm1d(3)))
+    only(fit(Pairs(tensors(49)), model=model), "odd-batch", "batch of 1 sample")

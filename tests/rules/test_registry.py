@@ -1,0 +1,34 @@
+"""A rule is one function."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import pytest
+from kit import Data, Model, Pairs, fit, only, profiler, tensors, trainer
+
+from lightning_dataprof.observe.roles import Role
+from lightning_dataprof.observe.scan import Scan
+from lightning_dataprof.rules import CODES, registry
+from lightning_dataprof.rules.registry import Hit, rule
+
+
+@pytest.fixture
+def single_class(monkeypatch):
+    monkeypatch.setattr(registry, "RULES", defaultdict(list))
+
+    @rule("single-class", "warning", splits=["train"], fix="check how the labels are made")
+    def single_class(scan: Scan) -> Iterator[Hit]:
+        for label in scan.fields(Role.LABEL):
+            if len({value.lo for value in scan.column(label)}) == 1:
+                yield Hit(f"{scan.name(label)} is the same in every sample")
+
+    yield
+    CODES.remove("single-class")
+
+
+def test_a_new_rule_is_applied_to_its_splits_and_can_be_ignored(single_class):
+    same = Pairs(tensors(), targets=[0] * 48)
+    only(fit(same), "warning[single-class]: the target batch[1] is", "train data", "help: check how")
+    assert not fit(Pairs(tensors()), same).findings
+    trainer(callback := profiler(ignore=["single-class"])).fit(Model(), datamodule=Data(same))
+    assert not callback.report.findings
