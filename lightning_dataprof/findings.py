@@ -56,7 +56,7 @@ class Finding:
     fix: str
     note: str = ""
     samples: tuple[str, ...] = ()
-    subject: str = field(default="", compare=False, repr=False)  # with `code`, tells one cause from another
+    subject: str = field(default="", compare=False, repr=False)  # tells apart findings that have one code
     cause: BaseException | None = field(default=None, compare=False, repr=False)
     splits: frozenset[str] = field(default=frozenset(), compare=False, repr=False)
     follows_from: frozenset[str] = field(default=frozenset(), compare=False, repr=False)  # codes that explain it
@@ -139,7 +139,7 @@ class Log:
         self.findings: list[Finding] = []
         self.gaps: list[Gap] = []
         self.not_checked: list[str] = []
-        self._by_cause: dict[tuple[str, str], Finding] = {}
+        self._by_key: dict[tuple[str, str], Finding] = {}
         self._samples: dict[tuple[str, str], dict[str, None]] = {}
         self._told: set[tuple[str, str, Severity]] = set()
         self._gaps_by_topic: dict[Hashable, list[Gap]] = {}
@@ -176,6 +176,13 @@ class Log:
         if fatal:
             raise DataProfError(replace(f, cause=self._take_cause(f)) for f in fatal)
 
+    def tell_in_place_of(self, error: Exception) -> None:
+        """As `tell`, while the run's own exception is on its way out."""
+        try:
+            self.tell()
+        except DataProfError as explained:
+            raise explained from error
+
     def add_gap(self, gap: Gap) -> None:
         self.set_gaps(gap, [gap])
 
@@ -209,23 +216,23 @@ class Log:
             return SEVERITIES.index(one.severity), one.splits != {"train"}
 
         key = (finding.code, finding.subject)
-        known = self._by_cause.get(key, finding)
+        known = self._by_key.get(key, finding)
         best = min(known, finding, key=rank)
         if best is not known and best.severity != known.severity:
             del self._samples[key]
-        self._by_cause[key] = best
+        self._by_key[key] = best
         if finding.severity == best.severity:
             self._samples.setdefault(key, {}).update(dict.fromkeys(finding.samples))
 
     def _take_cause(self, finding: Finding) -> BaseException | None:
         """The log lets go of it, because its traceback holds the user's objects."""
         key = (finding.code, finding.subject)
-        cause, self._by_cause[key] = self._by_cause[key].cause, replace(self._by_cause[key], cause=None)
+        cause, self._by_key[key] = self._by_key[key].cause, replace(self._by_key[key], cause=None)
         return cause
 
     def _list_findings(self) -> None:
         self._has_news = True
-        alarms = [finding for finding in self._by_cause.values() if finding.severity != "note"]
+        alarms = [finding for finding in self._by_key.values() if finding.severity != "note"]
 
         def is_explained(finding: Finding) -> bool:
             causes = (other for other in alarms if other.code in finding.follows_from)
@@ -233,6 +240,6 @@ class Log:
 
         self.findings[:] = [
             replace(finding, samples=tuple(self._samples[key]), cause=None)
-            for key, finding in self._by_cause.items()
+            for key, finding in self._by_key.items()
             if not is_explained(finding)
         ]

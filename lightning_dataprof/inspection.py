@@ -13,8 +13,7 @@ from typing import Any, get_args
 import torch
 
 from .findings import DataProfError, FailOn, Finding, Gap, Log, Why
-from .monitor.advice import sample_cost
-from .monitor.forecast import forecast, in_flight
+from .monitor.forecast import in_flight
 from .observe import ahead, holdings, venue
 from .observe.child import Lost, can_seal
 from .observe.failure import Failure
@@ -30,8 +29,9 @@ from .observe.scan import Comparison, FailedSample, Scan, Setting
 from .observe.trials import Stepper, Trial, ordinary_trial, run_trials
 from .observe.watch import Seen
 from .observe.workers import copied_generators
-from .report.report import Report, step_rows
-from .rules import CODES, judge, lacks_samples
+from .report.report import Report
+from .report.scans import enter_scan, gaps_of
+from .rules import CODES, judge
 from .rules.contract import DeclaredBatch, DeclaredSamples, Expect, as_expect
 from .rules.failures import FailedLoader
 from .rules.preprocessing import is_like_train
@@ -43,7 +43,7 @@ from .stats.result import Stats
 READING_SHARE, TRYING_SHARE = 0.55, 0.25
 _GENERATORS_SHARE, _LONGEST_FOR_GENERATORS = 0.125, 10.0
 _TRAIN_WEIGHT = 1.5  # train gets this many times the reading time of another loader
-_GLIMPSE_SECONDS = 0.5  # of training data that no loader has been asked for
+_HELD_DATA_SECONDS = 0.5
 _ROLES_BY_LIMIT = {Limited.LABEL: Role.LABEL, Limited.ID: Role.TOKENS}
 
 
@@ -75,7 +75,7 @@ class Inspection:
 
     Args:
         holder: What the loaders come from: the DataModule, or a model with loader hooks.
-        asked_for: Reading was asked for by name, so it goes on where a sealed child cannot.
+        asked_for: The user has asked for the data to be read, as `check` does, so it is also where no sealed child can.
         silent: Give no warnings.
     """
 
@@ -96,7 +96,7 @@ class Inspection:
         self.scans: dict[str, Scan] = {}  # by loader name
         self.train: Scan | None = None  # what the other splits are compared with
         self.held_back: list[Loader] = []  # to be read again once the start hooks have run
-        self._train_is_a_glimpse = False
+        self._train_is_a_preview = False
         self._reading_seconds = options.budget * READING_SHARE
 
     # The spine. `before_use` is called when loaders have been made, and before any sample of theirs is used.
@@ -125,7 +125,7 @@ class Inspection:
         for position, loader in enumerate(queue):
             waiting = [other.split for other in queue[position:]] + list(others_to_come)
             seconds, began = self._reading_seconds * weight(loader.split) / sum(map(weight, waiting)), time.monotonic()
-            self._keep(self._read(loader, seconds, self.ranks))
+            self._keep(self._read(loader, 0 if loader.will_change else seconds, self.ranks))
             self._reading_seconds -= time.monotonic() - began
         scans = [self.scans[loader.name] for loader in queue]
         for scan, shares in zip(scans, zip(*self.ranks.gather([(scan.read, scan.stopped_by) for scan in scans]))):
@@ -137,7 +137,7 @@ class Inspection:
         for loader in loaders:
             with self.log.protect(f"judging {loader.name} samples"):
                 findings = judge(self._records_of(self.scans[loader.name]), self.log) if loader.unfinished else []
-                if any(finding.severity != "note" for finding in findings):
+                if loader.will_change or any(finding.severity != "note" for finding in findings):
                     self.held_back.append(loader)
                     why = loader.gap(f"{loader.name} samples", Why.NOT_REACHED, "a start hook may yet change them")
                     self._keep(Scan(loader, self.setting, stopped_by=why))
@@ -145,14 +145,14 @@ class Inspection:
     def judge_samples(self, loaders: Sequence[Loader]) -> None:
         for loader in loaders:
             with self.log.protect(f"judging {loader.name} samples"):
-                self.judge(self._records_of(self.scans[loader.name]))
+                self.judge_and_log(self._records_of(self.scans[loader.name]))
                 self._describe(self.scans[loader.name])
-        if self.train is not None and self._train_is_a_glimpse:  # say so if what fails here fails in train too
+        if self.train is not None and self._train_is_a_preview:  # say so if what fails here fails in train too
             causes = {(finding.code, finding.subject) for finding in self.report.errors}
             failed = (record for record in self.train.records() if isinstance(record, FailedSample))
             self.log.add(finding for finding in judge(failed, self.log) if (finding.code, finding.subject) in causes)
 
-    def judge(self, records: Iterable[Record]) -> None:
+    def judge_and_log(self, records: Iterable[Record]) -> None:
         self.log.add(judge(records, self.log))
 
     def share_between_ranks(self) -> None:
@@ -227,18 +227,21 @@ class Inspection:
             records = [*(record for record in scan.records() if isinstance(record, FailedSample)), scan]
             if errors := [finding for finding in judge(records, self.log) if finding.severity == "error"]:
                 return self.log.add(errors)
-        self.judge([FailedLoader(known, Failure.of(error), read_again)])
+        self.judge_and_log([FailedLoader(known, Failure.of(error), read_again)])
 
-    def try_model(self, model: torch.nn.Module, stepper: Stepper, trials: Sequence[Trial], seconds: float) -> set[str]:
-        """Returns the names of the loaders that had a trial left untried."""
-        untried = set()
+    def try_model(
+        self, model: torch.nn.Module, stepper: Stepper, trials: Sequence[Trial], seconds: float
+    ) -> list[Trial]:
+        """Returns the trials that were made."""
+        made = []
         for trial, outcome in run_trials(model, stepper, trials, time.monotonic() + seconds, self.asked_for):
             if isinstance(outcome, Gap):
                 self.log.add_gap(outcome)
-                untried.add(trial.scan.loader.name)
-            elif self.judge_model_step(outcome):
+                continue
+            made.append(trial)
+            if self.judge_model_step(outcome):
                 break  # other batches would most likely fail for the same reason
-        return untried
+        return made
 
     def judge_model_step(self, step: ModelStep) -> bool:
         """Returns whether it stops the run."""
@@ -255,7 +258,7 @@ class Inspection:
         }
         if self.scans.get(scan.loader.name) is scan and not used_as.keys() <= scan.used_as.keys():
             scan.learn_roles(used_as)
-            self.judge(self._comparisons(scan))
+            self.judge_and_log(self._comparisons(scan))
         return any(self.log.stops(finding.code, finding.severity) for finding in findings)
 
     def _check_contract_on_a_batch(self, scan: Scan) -> None:
@@ -271,19 +274,26 @@ class Inspection:
             if isinstance(found, Lost):
                 self.log.add_gap(loader.gap(f"the contract on {loader.name} batches", *ahead.why_lost(found, "one")))
             else:
-                self.judge([DeclaredBatch(scan, self.options.expect, found)])
+                self.judge_and_log([DeclaredBatch(scan, self.options.expect, found)])
 
-    def glimpse_training_data(self, samples: int | None) -> None:
-        """Read a little of the training dataset that the holder has built, to compare the other splits with."""
+    # The training dataset that the holder has built stands in where no training loader has been asked for.
+
+    def compare_with_held_training_data(self) -> None:
+        """For a run that does not train."""
         with self.log.protect("looking at the training data"):
-            loader = holdings.held_training_data(self.holder)
-            if loader is not None and not has_unfilled(loader.uses):
-                is_alike = samples is None and find_normalizers(loader.uses)  # by construction, so none need be read
-                scan = Scan(loader) if is_alike else ahead.read_sealed(loader, _GLIMPSE_SECONDS, most=samples)
+            if (loader := holdings.held_training_data(self.holder)) is not None:
+                is_normalized_alike = bool(find_normalizers(loader.uses))  # by construction, so none need be read
+                scan = Scan(loader) if is_normalized_alike else ahead.read_sealed(loader, _HELD_DATA_SECONDS)
                 self.train = replace(scan, setting=self.setting, holdings=holdings.Holdings.of(loader))
-                self._train_is_a_glimpse = samples is not None
-                if self._train_is_a_glimpse:
-                    self.scans["train"] = self.train
+
+    def preview_training_data(self) -> None:
+        """A sanity check comes before train. If that fails, a few samples tell whether train has the fault too."""
+        with self.log.protect("looking at the training data"), tapped(pass_unfilled):
+            if (loader := holdings.held_training_data(self.holder)) is not None and not has_unfilled(loader.uses):
+                self._keep(ahead.read_sealed(loader, _HELD_DATA_SECONDS, most=DETAILED))
+                self._train_is_a_preview = True
+
+    # The report.
 
     def carry_over(self, earlier: Report, splits: Iterable[str]) -> None:
         """Keep of an earlier run's report what does not concern the splits that are run anew."""
@@ -294,18 +304,14 @@ class Inspection:
 
     def note_error(self, error: DataProfError) -> None:
         """Keep the findings of an error that is on its way out."""
-        known = {finding.message for finding in self.log.findings}
-        self.log.add_told(replace(f, subject=f.subject or f.message) for f in error.findings if f.message not in known)
+        self.log.add_told(error.findings)
 
     # The parts.
 
     def _read(self, loader: Loader, seconds: float, ranks: Ranks) -> Scan:
         scan = Scan(loader, stopped_by=loader.gap(f"{loader.name} samples", Why.NOT_REACHED, "reading them failed"))
         with self.log.protect(f"reading {loader.name} samples"), tapped(pass_unfilled):
-            if self.asked_for:
-                scan = ahead.read_anyhow(loader, seconds, has_unfilled(loader.uses))
-            else:
-                scan = ahead.read_sealed(loader, seconds, ranks)
+            scan = ahead.read_anyhow(loader, seconds) if self.asked_for else ahead.read_sealed(loader, seconds, ranks)
             scan.holdings = holdings.Holdings.of(loader)
             if scan.good and scan.obstacle is None and loader.split == "train":
                 seconds = min(self.options.budget * _GENERATORS_SHARE, _LONGEST_FOR_GENERATORS)
@@ -316,7 +322,7 @@ class Inspection:
     def _keep(self, scan: Scan) -> None:
         self.scans[scan.loader.name] = scan
         if scan.split == "train" and scan.loader.number == 0:
-            self.train, self._train_is_a_glimpse = scan, False
+            self.train, self._train_is_a_preview = scan, False
 
     def _records_of(self, scan: Scan) -> Iterator[Record]:
         yield from scan.records()
@@ -327,7 +333,7 @@ class Inspection:
     def _comparisons(self, scan: Scan) -> Iterator[Comparison]:
         """Of this split with train; or, if it is train, of every other split that has come before it."""
         train = self.train
-        if train is None or self._train_is_a_glimpse:
+        if train is None or self._train_is_a_preview:
             return
         for other in self.scans.values() if scan is train else [scan]:
             if other.split != "train":
@@ -336,37 +342,9 @@ class Inspection:
                 yield Comparison(other, train, holdings.shared_entries(other.loader, train.loader), shares, idle)
 
     def _describe(self, scan: Scan) -> None:
-        loader, report = scan.loader, self.report
-        memory = forecast(scan)
-        if not scan.watched or loader.key not in report.memory:  # else real batches have been weighed by now
-            report.memory[loader.key] = memory
-            self.judge(in_flight(loader, memory, self.ranks))
-        else:
-            report.memory[loader.key].fill_in(memory)
-        report.speed[loader.key], report.steps[loader.key] = sample_cost(scan), step_rows(scan)
-        total = len(loader.reachable) if loader.reachable is not None else scan.read if scan.is_whole else None
-        if total is not None:
-            report.read[loader.name] = (min(scan.read, total), total)
-        report.put_train_first()
-        self.log.set_gaps(loader.name, _gaps_of(scan, total))
+        loader = scan.loader
+        enter_scan(self.report, scan)
+        self.judge_and_log(in_flight(loader, self.report.memory[loader.key], self.ranks))
+        self.log.set_gaps(loader.name, gaps_of(scan))
         if fault := next((sample.own_fault for sample in scan.samples if sample.own_fault), ""):
             self.log.own_fault(f"tracing {loader.name} samples", fault)
-
-
-def _gaps_of(scan: Scan, total: int | None) -> Iterator[Gap]:
-    loader, name = scan.loader, scan.loader.name
-    if scan.stopped_by is not None and (total is None or scan.read < total):
-        if total is not None:
-            yield replace(scan.stopped_by, what=f"{total - scan.read:,} of {total:,} {name} samples")
-        else:
-            yield replace(scan.stopped_by, what=f"{name} samples" + f" past the first {scan.read}" * bool(scan.read))
-    if scan.good and any(map(lacks_samples, [scan, *scan.steps[:1]])):
-        yield loader.gap(f"some rules on the values of {name} samples", Why.TOO_FEW)
-    if opaque := next((sample.opaque for sample in scan.samples if sample.opaque), ""):
-        yield loader.gap(f"the inside of {name} samples", Why.OUT_OF_SIGHT, opaque)
-    if loader.assumed:
-        yield loader.gap(f"{name} batches", Why.NOT_REACHED, "a dataset was given, not its loader")
-    elif not (loader.plain or loader.stream):
-        yield loader.gap(
-            f"{name} batches before the run", Why.OUT_OF_SIGHT, f"{type(loader.source).__name__} makes them its own way"
-        )

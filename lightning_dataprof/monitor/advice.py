@@ -59,7 +59,7 @@ class Speed:
 
 def sample_cost(scan: Scan) -> Speed:
     """Tracing slows every part about alike, so shares come from traced reads and the total from plain ones."""
-    timed = [sample for sample in scan.traced if sample.seconds]
+    timed = [sample for sample in scan.detailed if sample.seconds]
     timed = timed[1:] or timed  # the first read warms things up
     if not timed:
         return Speed()
@@ -167,7 +167,7 @@ class _Model:
     @classmethod
     def measured(cls, scan: Scan, totals: Totals, speed: Speed, cores: int) -> _Model:
         loader, batches = scan.loader, totals.batches
-        timed = [sample for sample in scan.traced if sample.seconds]
+        timed = [sample for sample in scan.detailed if sample.seconds]
         busy = min(1.0, sum(s.cpu_seconds for s in timed) / sum(s.seconds for s in timed)) if timed else 1.0
         wait, rest = totals.wait / max(totals.waits, 1), (totals.wall - totals.wait - totals.startup) / batches
         handover = _HANDOVER + _HANDOVER_PER_BYTE * totals.nbytes / batches
@@ -214,7 +214,7 @@ def _transfer_advice(scan: Scan, totals: Totals, speed: Speed) -> str:
     if loader.is_dataloader and not loader.source.pin_memory:
         speed.settings["pin_memory"] = True
         ways.append("set pin_memory=True")
-    steps = scan.traced[0].steps if scan.traced else []
+    steps = scan.detailed[0].steps if scan.detailed else []
     if any(step.got.dtype == "uint8" and step.gave.floating for step in steps):
         ways.append("send uint8, a quarter of the bytes, and convert in on_after_batch_transfer")
     share = f"Moving batches to the device took {totals.transfer / totals.span:.0%}"

@@ -80,7 +80,7 @@ def forecast(scan: Scan) -> Memory:
     each = statistics.fmean(sample.nbytes for sample in scan.good)
     memory.sample_bytes, memory.epoch_bytes = round(each), round(each * len(split))
     memory.disk_bytes = _disk_bytes(scan, split)
-    collated = [sample for sample in scan.traced if sample.collated_bytes]
+    collated = [sample for sample in scan.detailed if sample.collated_bytes]
     items = min(loader.batch_size or 0, len(split)) if loader.batched else 1
     if items and not loader.assumed and (collated or not loader.own_collate):
         if loader.own_collate:

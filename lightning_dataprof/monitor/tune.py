@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import time
@@ -13,12 +14,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from ..observe import samplers, venue
-from ..observe.child import Lost
+from ..observe.child import Lost, can_seal
 from ..observe.fields import count_samples, fields, leaf_bytes
 from ..observe.libraries import unwrapped_loader
 from ..observe.loader import Loader
 from ..observe.machine import ALONE, cores
 from ..stats.normalize import has_unfilled, pass_unfilled, tapped
+from ..stats.ownership import filled_for_a_while
 from .advice import most_workers
 
 _NEARLY = 0.93  # of the best rate measured; the rest of a tenth is left for noise
@@ -68,11 +70,15 @@ def tune_loader(loader: DataLoader[Any], step_seconds: float = 0.0, max_workers:
             "an IterableDataset, whose samples depend on the workers" if given.is_dataloader else type(loader).__name__
         )
         raise TypeError(f"tune_loader needs a DataLoader over a map-style dataset, got {kind}")
-    unfilled, pin_memory = has_unfilled(given.uses), torch.cuda.is_available()
-    with tapped(pass_unfilled), warnings.catch_warnings():
+    pin_memory = torch.cuda.is_available()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "This DataLoader will create")
+        stack.enter_context(tapped(pass_unfilled))
         try:
-            reading, batches = _in_a_venue(given, unfilled)
+            if has_unfilled(given.uses) and not _works_sealed(given):  # it could keep what an unfilled one passes on
+                stack.enter_context(filled_for_a_while(given))
+            reading, batches = _in_a_venue(given)
             if reading.may_write:  # no more writers than the loader is known to bear
                 max_workers = min(given.workers, given.workers if max_workers is None else max_workers)
             search = _Search(reading, batches, step_seconds)
@@ -85,20 +91,27 @@ def tune_loader(loader: DataLoader[Any], step_seconds: float = 0.0, max_workers:
     return tuning
 
 
-def _in_a_venue(given: Loader, unfilled: bool) -> tuple[Loader, list[list[int]]]:
+def _works_sealed(loader: Loader) -> bool:
+    return can_seal() and not isinstance(_probed_batches(loader), Lost)
+
+
+def _in_a_venue(given: Loader) -> tuple[Loader, list[list[int]]]:
     """Where a few batches can be made without harm, and the batches of an epoch."""
-    loader = venue.first_venue(given, unfilled)
-    while True:
-        batches = outcome = samplers.first_batches(loader)
-        if isinstance(batches, list) and batches:
-            outcome = _probe(loader, batches[:: math.ceil(len(batches) / _PROBED_BATCHES)])
-            if outcome is None:
-                return loader, batches
-        if not isinstance(outcome, Lost):
-            raise ValueError("the loader has no batches, or its sampler does not yield integer indices")
-        if not venue.is_obstacle(outcome):
-            raise venue.Unreadable(outcome.detail or "a batch did not come")
-        loader = venue.next_venue(loader, outcome, unfilled)
+    loader = venue.first_venue(given)
+    while isinstance(batches := _probed_batches(loader), Lost):
+        if not venue.is_obstacle(batches):
+            raise venue.Unreadable(batches.detail or "a batch did not come")
+        loader = venue.next_venue(loader, batches)
+    return loader, batches
+
+
+def _probed_batches(loader: Loader) -> list[list[int]] | Lost:
+    batches = samplers.first_batches(loader)
+    if not batches:
+        raise ValueError("the loader has no batches, or its sampler does not yield integer indices")
+    if isinstance(batches, Lost):
+        return batches
+    return _probe(loader, batches[:: math.ceil(len(batches) / _PROBED_BATCHES)]) or batches
 
 
 def _probe(loader: Loader, batches: list[list[int]]) -> Lost | None:

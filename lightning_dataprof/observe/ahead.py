@@ -11,11 +11,12 @@ from dataclasses import replace
 
 from tqdm.auto import tqdm
 
-from ..findings import DataProfError, Gap, Why
+from ..findings import Gap, Why
 from . import samplers, venue
 from .child import Ending, Lost, can_seal, in_one_child
 from .columns import suspects
-from .datasets import as_indices, shuffled, take
+from .datasets import shuffled, take
+from .doubts import doubtful_failures, is_plain_mistake
 from .failure import Failure
 from .holdings import MOST_PARTS
 from .loader import Loader, Venue
@@ -24,16 +25,16 @@ from .reader import SampleReader, StreamReader
 from .sample import DETAILED, Sample
 from .scan import BadBatch, Scan, unread
 
-PATIENCE = 10.0  # seconds for one sample, before it counts as hung
+PATIENCE = 10.0  # seconds that the checks wait for one sample, before it counts as hung
 MOST_KEPT = 10_000  # past this many samples, only notable ones are kept
 STREAM_ITEMS = 256  # that are read of a stream, when reading was asked for
 _LEAST_PATIENCE, _PATIENCE_SHARE = 1.0, 0.6  # seconds, and of the time at hand; the rest is for the other samples
 _SAMPLES_PER_READER, _MOST_READERS = 64, 4  # under a budget; a child costs as much as some dozens of samples
-_FIRST_OF_A_PART = 3
+_FIRST_OF_A_PART = 3  # samples of each member of a ConcatDataset that are read in detail
+_BEFORE_SUSPECTS = 4  # ordinary samples that are read first, so that the odd ones have something to differ from
 _MOST_LOST, _MOST_FAILURES = 3, 50
 _CONFIRMING_SECONDS = 2.0  # past the deadline, since the run is about to be stopped anyway
 _MOST_SUSPECT_BATCHES = 8
-_PLAIN_MISTAKES = (LookupError, TypeError, AttributeError, NameError, ValueError, ArithmeticError, FileNotFoundError)
 
 
 def read_sealed(loader: Loader, seconds: float, ranks: Ranks = ALONE, most: int | None = None) -> Scan:
@@ -47,23 +48,23 @@ def read_sealed(loader: Loader, seconds: float, ranks: Ranks = ALONE, most: int 
     return _read(loader, time.monotonic() + seconds, ranks, most)
 
 
-def read_anyhow(loader: Loader, seconds: float, unfilled: bool) -> Scan:
-    """For what is asked for by name: in the first venue that works. With no limit on time, all of it."""
-    deadline = time.monotonic() + seconds
-    scan = Scan(loader)
+def read_anyhow(loader: Loader, seconds: float) -> Scan:
+    """For when the user has asked: in the first venue that works. With no limit on time, all of it."""
+    deadline, scan = time.monotonic() + seconds, Scan(loader)
     try:
-        reading = venue.first_venue(loader, unfilled)
+        reading = venue.first_venue(loader)
         while True:
-            if loader.stream and reading.may_write:
-                raise venue.Unreadable("the stream holds a file that is open for writing")
-            scan = _read_stream(reading, deadline) if loader.stream else _read(reading, deadline, ALONE, None)
-            if scan.obstacle is None or loader.stream:
+            scan = _read_stream(reading, deadline) if reading.stream else _read(reading, deadline, ALONE, None)
+            if scan.obstacle is None:
                 break
-            reading = venue.next_venue(reading, scan.obstacle, unfilled)
+            if reading.stream and (scan.obstacle.effect or reading.workers):
+                return replace(scan, loader=loader)
+            reading = venue.next_venue(reading, scan.obstacle)
     except venue.Unreadable as refusal:
-        scan.stopped_by = _gap(loader, Why.UNFINISHED, str(refusal))
-        return replace(scan, loader=loader)
+        return replace(scan, loader=loader, stopped_by=_gap(loader, Why.UNFINISHED, str(refusal)))
     loader.note_drawn(reading.drawn)
+    if reading.stream and not loader.stream:  # it can be read only in its order, so no batches can be tried
+        return replace(scan, loader=loader, obstacle=Lost(Ending.OUT_OF_ORDER))
     return replace(scan, loader=loader, read_from=reading)
 
 
@@ -100,6 +101,9 @@ def why_lost(lost: Lost, subject: str) -> tuple[Why, str]:
     return {
         Ending.STOPPED: (Why.SIDE_EFFECT, lost.detail),
         Ending.STRANDED: (Why.NEEDS_ITS_PROCESS, lost.detail),
+        Ending.USED_UP: (Why.UNFINISHED, f"a read fails only after other reads ({lost.detail})"),
+        Ending.OUT_OF_ORDER: (Why.UNFINISHED, f"they can be read only in order ({lost.detail})"),
+        Ending.TOO_EARLY: (Why.UNFINISHED, f"the run may yet add those that fail now ({lost.detail})"),
         Ending.OUT_OF_TIME: (Why.NO_TIME, ""),
         Ending.HUNG: (Why.UNFINISHED, f"{subject} had not returned after {lost.seconds:.1f} s"),
         Ending.SIGNALLED: (Why.UNFINISHED, f"the child was ended from outside ({lost.detail})"),
@@ -146,7 +150,7 @@ def _plan(loader: Loader, deadline: float, nominate: bool) -> tuple[list[int], s
         search = functools.partial(suspects, loader.parts, time.monotonic() + quarter)
         found = in_one_child(search, deadline=time.monotonic() + 2 * quarter)
         nominated = [] if isinstance(found, Lost) else found
-    order = [*detailed[: DETAILED // 3], int(indices[-1]), *nominated, *detailed, *spread]
+    order = [*detailed[:_BEFORE_SUSPECTS], int(indices[-1]), *nominated, *detailed, *spread]
     return list(dict.fromkeys(order)), set(detailed)
 
 
@@ -162,7 +166,7 @@ def _read_samples(loader: Loader, plan: Sequence[int], detailed: set[int], reade
     lost = failures = 0
     with (
         contextlib.closing(results),
-        tqdm(None, f"Checking {loader.name}", len(plan), False, delay=1, disable=hidden) as bar,
+        tqdm(desc=f"Checking {loader.name}", total=len(plan), leave=False, delay=1, disable=hidden) as bar,
     ):
         for index, result in results:
             if isinstance(result, Lost):
@@ -181,55 +185,24 @@ def _read_samples(loader: Loader, plan: Sequence[int], detailed: set[int], reade
                 break
     if scan.read < len(plan):
         scan.stopped_by = scan.stopped_by or _gap(loader, Why.NO_TIME)
-    if loader.venue is Venue.SEALED:
-        _drop_doubtful_failures(scan)
+    _drop_doubtful_failures(scan)
+    scan = replace(scan)  # without what was worked out from the dropped samples
     return scan
 
 
 def _drop_doubtful_failures(scan: Scan) -> None:
-    """A sample is blamed only if neither the fork nor our earlier reads can be why it failed."""
-    loader = scan.loader
-    kinds: dict[object, list[Sample]] = {}
-    for sample in scan.samples:
-        if sample.failure or (sample.lost and sample.lost.ending is Ending.CRASHED):
-            kinds.setdefault(sample.failure and sample.failure.kind, []).append(sample)
-    good = _datasets_of(loader, [sample.index for sample in scan.good]) if kinds else set()
-    for samples in kinds.values():
-        first = samples[0]
-        text = first.failure.text if first.failure else "it crashes"
-        others_work = bool(_datasets_of(loader, [first.index]) & good)
-        if not (others_work or loader.forks_workers or _is_plain_mistake(first.failure)):
-            doubt = Lost(Ending.STRANDED, text)
-        elif first is not scan.samples[0] and not _fails_by_itself(loader, first.index):
-            doubt = Lost(Ending.STRANDED, f"only after other reads, {text}")
-        else:
-            continue
+    for samples, doubt in list(doubtful_failures(scan)):
         doubted = {sample.index for sample in samples}
         scan.samples[:] = [sample for sample in scan.samples if sample.index not in doubted]
         scan.read -= sum(sample.lost is None for sample in samples)
         _stop_at(scan, doubt)
-
-
-def _datasets_of(loader: Loader, indices: list[int]) -> set[int]:
-    return {id(part.dataset) for part in loader.layout.parts(as_indices(indices))}
-
-
-def _is_plain_mistake(failure: Failure | None) -> bool:
-    """One that a fork has never been known to cause."""
-    if failure is None:
-        return False
-    in_a_transform = failure.step is not None and (failure.accepts or failure.step.library in ("torchvision", "PIL"))
-    return bool(in_a_transform or failure.in_decoder or isinstance(failure.error, (*_PLAIN_MISTAKES, DataProfError)))
-
-
-def _fails_by_itself(loader: Loader, index: int) -> bool:
-    read = functools.partial(SampleReader(loader, set()), index)
-    again = venue.run_once(loader, read, deadline=time.monotonic() + PATIENCE)
-    return again.ending is Ending.CRASHED if isinstance(again, Lost) else again.failure is not None
+        if doubt.ending is Ending.OUT_OF_ORDER:  # then those that did not fail may be the wrong ones
+            scan.samples, scan.read = [], 0
+            return
 
 
 def _read_stream(loader: Loader, deadline: float) -> Scan:
-    scan = Scan(loader, certain=loader.plain and not loader.workers, stopped_by=_gap(loader, Why.STREAM))
+    scan = Scan(loader, certain=loader.plain or not loader.is_dataloader, stopped_by=_gap(loader, Why.STREAM))
     results = venue.run(loader, StreamReader(loader), range(STREAM_ITEMS), deadline=deadline, may_connect=False)
     with contextlib.closing(results):
         for _, result in results:
@@ -237,13 +210,20 @@ def _read_stream(loader: Loader, deadline: float) -> Scan:
                 return _stop_at(scan, result)
             if result is None:
                 return replace(scan, stopped_by=None)
-            if result.failure and (loader.workers or not _is_plain_mistake(result.failure)):  # it may need a worker
+            if result.failure and not scan.read and _may_fail_only_here(loader, result.failure):
                 return _stop_at(scan, Lost(Ending.STRANDED, result.failure.text))
             scan.samples.append(result)
             scan.read += 1
             if result.failure:
                 break
     return scan
+
+
+def _may_fail_only_here(loader: Loader, failure: Failure) -> bool:
+    """A stream that fails at once may need to be in one of its workers, or in the main process."""
+    if loader.workers:
+        return failure.step is None and not failure.in_decoder
+    return loader.venue is Venue.SEALED and not is_plain_mistake(failure)
 
 
 def _confirm_collation(scan: Scan, deadline: float) -> None:

@@ -38,16 +38,17 @@ from .seal import (
     seal,
     waits_on_a_lock,
 )
-from .stack import user_line
+from .stack import module_of, user_line
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-PATIENCE = 60.0  # seconds for one sample, before it counts as hung
+LONGEST_WAIT = 60.0  # seconds for one sample, unless the caller is less patient
 _POLL_SECONDS = 0.05
 _POLLS_TO_BE_STRANDED = 4  # a healthy lock is not seen held this many times running
 _LARGEST_GROWTH = 2**30  # bytes; a child that fills its copy of a cache past this makes way for a fresh one
 _GROWTH_CHECK_SECONDS = 1.0
+_SENDERS = ("multiprocessing.connection", "ssl")
 _CRASHES = ("SIGSEGV", "SIGBUS", "SIGABRT", "SIGFPE", "SIGILL")  # any other signal comes from outside
 _SIGNALS_FOR_THE_JOB = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")  # the parent decides what they mean
 
@@ -59,6 +60,10 @@ class Ending(enum.Enum):
     SIGNALLED = enum.auto()  # ended from outside
     STRANDED = enum.auto()  # needs a thread, a lock or a device that stayed in the parent
     STOPPED = enum.auto()  # about to have an effect outside the child
+    # In these three a read failed that would not fail in the run.
+    USED_UP = enum.auto()  # by our earlier reads
+    OUT_OF_ORDER = enum.auto()
+    TOO_EARLY = enum.auto()  # the run adds to the dataset as it goes
 
 
 @dataclass(frozen=True)
@@ -151,7 +156,7 @@ def in_children(
     count: int = 1,
     sealed: bool = True,
     deadline: float = math.inf,
-    patience: float = PATIENCE,
+    patience: float = LONGEST_WAIT,
     independent: bool = True,
 ) -> Generator[tuple[Item, Result | Lost]]:
     """Yield each item with its result, in order, until `deadline` (on `time.monotonic`).
@@ -187,7 +192,7 @@ def in_children(
         for child in children:
             child.ask_to_stop()
         for child in children:
-            child.end(0 if sealed else min(patience, PATIENCE))
+            child.end(0 if sealed else min(patience, LONGEST_WAIT))
 
 
 def in_one_child(work: Callable[[], Result], **options: Any) -> Result | Lost:
@@ -333,6 +338,8 @@ def _become_child(sender: Connection, progress: _Progress, sealed: bool) -> None
 
 def _end_before(effect: Effect) -> NoReturn:
     assert _progress is not None
+    if effect is Effect.WRITES and any(module_of(frame) in _SENDERS for frame, _ in traceback.walk_stack(None)):
+        effect = Effect.CONNECTS  # the system call is the same
     at = _progress.at if _progress.at >= 0 else None
     _progress.stopped_at = pickle.dumps(Lost.stopped(effect, "", at)).hex().encode()  # in case the next line fails
     _progress.stopped_at = pickle.dumps(Lost.stopped(effect, user_line(), at)).hex().encode()

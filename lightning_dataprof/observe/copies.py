@@ -12,6 +12,7 @@ import pickle
 import socket
 import types
 from collections.abc import Callable, Iterator
+from multiprocessing import sharedctypes
 from pathlib import PurePath
 from typing import Any, TypeVar
 
@@ -61,6 +62,9 @@ def _bulk(root: object) -> Iterator[Any]:
 def copy_of(root: Thing, data_too: bool = True) -> Thing:
     """A deep copy that shares what cannot be copied, and data that is too large."""
     stand_ins = _uncopied(root)
+    for key, node in stand_ins.items():
+        if isinstance(node, sharedctypes.SynchronizedBase):  # an mp.Value or mp.Array
+            stand_ins[key] = sharedctypes.synchronized(sharedctypes.copy(node.get_obj()))
     for data in _bulk(root):
         if isinstance(data, np.memmap):
             stand_ins[id(data)] = _private_view(data)
@@ -138,6 +142,26 @@ def can_be_used_up(*roots: object) -> str:
         ):
             return type(node).__name__
     return ""
+
+
+def shares_state_with_copies(*roots: object) -> bool:
+    """Whether a copy could keep a sample where the original would find it, in a way that is not undone."""
+    for node in walk(*roots):
+        is_cache = hasattr(node, "cache_clear") and not isinstance(node, type)
+        is_shared_memory = any(_is_shared_memory(item) for item in references_of(node)) and _is_code(node)
+        if is_cache or is_shared_memory or (_is_handle(node) and not _is_read_only(node) and not is_trainer(node)):
+            return True
+    return False
+
+
+def _is_shared_memory(item: object) -> bool:
+    return (isinstance(item, np.memmap) and item.flags.writeable) or (
+        isinstance(item, torch.Tensor) and item.is_shared()
+    )
+
+
+def _is_read_only(handle: object) -> bool:
+    return getattr(getattr(handle, "file", handle), "mode", None) in ("r", "rb")
 
 
 def holds_writable_file(*roots: object) -> bool:

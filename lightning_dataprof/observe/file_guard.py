@@ -1,7 +1,7 @@
 """Keeps files safe during a read that the user asked for by name, and that cannot be made in a sealed child.
 
-It sees what Python and `torch.save` do, and not what C code does. Once it has refused one thing it refuses all, so an
-`except:` that catches the refusal can do nothing with files, and the read does not count.
+It sees what Python, SQLite and `torch.save` do, and not what other C code does. Once it has refused one thing it
+refuses all, so an `except:` that catches the refusal can do nothing with files, and the read does not count.
 """
 
 from __future__ import annotations
@@ -10,32 +10,46 @@ import contextlib
 import contextvars
 import functools
 import os
+import re
+import sqlite3
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from .objects import replaced
 from .seal import Effect
-from .stack import user_line
+from .stack import user_line, would_be_caught
 
 _CLOCK_TICK = 0.02  # seconds by which the time on a new file may lag
 _MOVES = ("os.rename", "os.remove", "os.rmdir", "os.truncate")
 _ADDS = ("os.mkdir", "os.link", "os.symlink")
 _REACHES_OUT = {"socket.connect": Effect.CONNECTS, "subprocess.Popen": Effect.STARTS, "os.system": Effect.STARTS}
+_DELETING_COMMAND = re.compile(r"""(^|[\s'";&|(/])(rm|mv|unlink|shred|del|move)(['"]|\s)""")
+_SQL_EFFECTS = {
+    sqlite3.SQLITE_INSERT: Effect.WRITES,
+    sqlite3.SQLITE_UPDATE: Effect.WRITES,
+    sqlite3.SQLITE_DELETE: Effect.MOVES,
+}
 
 
 class Refused(BaseException):
     pass
 
 
+class ReadEnds(BaseException):
+    """Ends the read of one sample at an AutoNormalize. It is raised only where no `except` would catch it."""
+
+
 @dataclass
 class FileGuard:
     may_write: bool  # and move or delete what it has written itself
     may_connect: bool
+    ends_reads: bool = False  # at an unfilled AutoNormalize, which a stream would not survive
+    may_pass_unnormalized: bool = True  # where the read cannot be ended
     began: int = field(default_factory=time.time_ns)
     refused: tuple[Effect, str] | None = None  # with the line that asked
     created: list[str] = field(default_factory=list)  # for the sample being read
@@ -47,10 +61,21 @@ class FileGuard:
         else:
             allowed = self.may_write and not _unnormalized if effect is Effect.WRITES else self.may_connect
         if self.refused or not allowed:
-            self.refused = self.refused or (effect, user_line())
-            raise Refused
+            self.refuse(effect)
         if effect is Effect.WRITES and path is not None and not os.path.lexists(path):
             self.created.append(path)
+
+    def refuse(self, effect: Effect) -> NoReturn:
+        self.refused = self.refused or (effect, user_line())
+        raise Refused
+
+    def authorize_sql(self, action: int, table: str | None, *_: object) -> int:
+        try:
+            if _guard.get() is self and (effect := _SQL_EFFECTS.get(action)) and not str(table).startswith("sqlite_"):
+                self.refuse(effect) if effect is Effect.MOVES else self.allow(effect)
+        except Refused:
+            return sqlite3.SQLITE_DENY
+        return sqlite3.SQLITE_OK
 
     def remove_unfinished(self) -> None:
         """A read that was ended early may have opened a cache file that it had nothing for yet."""
@@ -71,10 +96,18 @@ def next_sample() -> None:
         guard.created.clear()
 
 
-def mark_unnormalized() -> None:
-    """The sample being read has passed an unfilled AutoNormalize, so nothing of it may be kept."""
+def before_passing_unnormalized() -> None:
+    """The sample being read is at an unfilled AutoNormalize, so nothing of it may be kept from here on.
+
+    A sealed child can keep nothing. Elsewhere there are more ways than can be guarded, so the read ends if it can.
+    """
     global _unnormalized
+    guard = _guard.get()
+    if guard is not None and guard.ends_reads and not would_be_caught(ReadEnds):
+        raise ReadEnds
     _unnormalized = True
+    if guard is not None and not guard.may_pass_unnormalized:
+        guard.allow(Effect.WRITES)
 
 
 def is_unnormalized() -> bool:
@@ -88,24 +121,41 @@ def ended_early() -> None:
 
 def new_guard(may_write: bool, may_connect: bool) -> FileGuard:
     guard = FileGuard(may_write, may_connect)
-    time.sleep(_CLOCK_TICK * may_write)
+    if may_write:
+        time.sleep(_CLOCK_TICK)
     return guard
 
 
 @contextlib.contextmanager
-def guarded(guard: FileGuard) -> Iterator[None]:
+def guarded(guard: FileGuard, databases: Iterable[sqlite3.Connection] = ()) -> Iterator[None]:
     """Swallows `Refused`; the caller must look at `guard.refused` afterwards."""
     _install_hook()
-    open_archive = torch.serialization._open_zipfile_writer
+    open_archive, connect = torch.serialization._open_zipfile_writer, sqlite3.connect
 
     def guarded_archive(target: Any) -> Any:
         if _guard.get() is guard and isinstance(target, (str, os.PathLike)):
             guard.allow(Effect.WRITES, target)
         return open_archive(target)
 
-    saving = replaced(torch.serialization, "_open_zipfile_writer", guarded_archive)
-    with saving, replaced(sys, "dont_write_bytecode", True), _active(guard), contextlib.suppress(Refused):
-        yield
+    def guarded_connect(*args: Any, **kwargs: Any) -> sqlite3.Connection:
+        database: sqlite3.Connection = connect(*args, **kwargs)
+        database.set_authorizer(guard.authorize_sql)
+        return database
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(replaced(torch.serialization, "_open_zipfile_writer", guarded_archive))
+        stack.enter_context(replaced(sqlite3, "connect", guarded_connect))
+        stack.enter_context(replaced(sys, "dont_write_bytecode", True))
+        for database in databases:
+            with contextlib.suppress(sqlite3.ProgrammingError):  # closed, or another thread's
+                database.set_authorizer(guard.authorize_sql)
+        stack.enter_context(_active(guard))
+        try:
+            yield
+        except ReadEnds:  # where nothing was ready for that
+            guard.refused = guard.refused or (Effect.OTHER, user_line())
+        except Refused:
+            pass
 
 
 @contextlib.contextmanager
@@ -135,6 +185,9 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         guard.allow(Effect.WRITES)
     elif event in _REACHES_OUT:
         guard.allow(_REACHES_OUT[event])
+        command = arguments[1] if event == "subprocess.Popen" else arguments[0]
+        if _REACHES_OUT[event] is Effect.STARTS and _DELETING_COMMAND.search(str(command)):
+            guard.refuse(Effect.MOVES)
 
 
 def _is_scratch(path: Any) -> bool:

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import re
+import types
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from .columns import file_list, path_in
 from .datasets import Part, as_indices
+from .fields import Array
 from .libraries import find_augmentations
 from .loader import Loader
-from .objects import walk
+from .objects import is_user_code, library_of, references_of, walk
 
 MOST_PARTS = 16  # of a ConcatDataset that are looked at one by one
 _MOST_FILES_COMPARED, _MOST_INDICES_COMPARED = 100_000, 2_000_000  # each takes about a tenth of a second
+_WAYS_TO_THE_DATA = {"datamodule", "dataset"}  # attributes that lead there from the Trainer
 _CLASS_MAP = re.compile(r"(class|label|cls|cat)\w*?_?(to_?|2)(idx|id|index|int)|(class|label)_(map|ids|index)")
 
 
@@ -74,6 +78,37 @@ def _files_of(part: Part) -> dict[int, str | None]:
         return {}
     paths = {int(outer): path_in(files[inner]) for outer, inner in zip(part.outer, part.inner) if inner < len(files)}
     return paths if len(set(paths.values())) == len(paths) else {}
+
+
+def can_change(owners: Iterable[object], hooks: Sequence[str], loader: Loader) -> bool:
+    """Whether one of these hooks, or a method that it calls, names the dataset or a collection that it reads from."""
+    read_from = [loader.dataset]
+    for node in walk(loader.dataset):
+        if isinstance(node, (Dataset, types.FunctionType)):
+            read_from += [node, *filter(_is_collection, references_of(node))]
+    held = {id(item) for item in read_from if not isinstance(item, types.FunctionType)}
+    for owner in owners:
+        names, methods = list(hooks), []
+        for name in names:  # which grows, by what each method names
+            method = getattr(type(owner), name, None)
+            if _is_the_users(method) and method not in methods:
+                methods.append(method)
+                names += method.__code__.co_names
+        named = [vars(owner).get(name) for name in names] + [item for one in methods for item in references_of(one)]
+        named = [item for item in named if not isinstance(item, type)]
+        if _WAYS_TO_THE_DATA & set(names) or any(id(item) in held for item in [*named, *walk(named)]):
+            return True
+    return False
+
+
+def _is_the_users(method: object) -> TypeGuard[types.FunctionType]:
+    if not isinstance(method, types.FunctionType):
+        return False
+    return is_user_code(method.__code__) and library_of(method) != "lightning_dataprof"
+
+
+def _is_collection(item: object) -> bool:
+    return isinstance(item, (dict, *Array)) or any(hasattr(type(item), name) for name in ("append", "add", "push"))
 
 
 def held_training_data(holder: Any) -> Loader | None:

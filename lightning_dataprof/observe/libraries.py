@@ -23,6 +23,7 @@ DECODING_STEPS = ("convert", "fromarray", "load", "frombuffer")
 PASSING_STEPS = ("Identity", "ToPureTensor", "Lambda")  # torchvision's that may well change nothing
 _BLENDING = ("linear", "cubic", "lanczos", "box", "hamming", "area")
 _OTHER_LIBRARIES = ("albumentations", "kornia", "monai")
+TRANSFORM_LIBRARIES = ("torchvision", "lightning_dataprof", *_OTHER_LIBRARIES)
 _RANDOM_BY_NATURE = {
     "AugMix", "AutoAugment", "ColorJitter", "ElasticTransform", "GaussianBlur", "GaussianNoise", "JPEG",
     "ScaleJitter", "TrivialAugmentWide",

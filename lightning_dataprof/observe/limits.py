@@ -64,7 +64,7 @@ def limit_of(operation: Operation) -> Limit | None:
         what = Limited.POSITION if too_long and first.max() == first.shape[-1] - 1 else Limited.ID
         return Limit(0, len(second) - 1, None, what, f"{operation} has {len(second)} rows,")
     if name in CLASS_LOSSES and second.dtype == torch.int64 and first.ndim and second.ndim == first.ndim - 1:
-        classes = first.shape[first.ndim > 1]
+        classes = first.shape[1] if first.ndim > 1 else len(first)
         set_by = f"the model gives {name} {counted(classes, 'output')},"
         return Limit(1, classes - 1, operation.keywords.get("ignore_index", -100), Limited.LABEL, set_by)
     if name in BINARY_LOSSES and second.is_floating_point():

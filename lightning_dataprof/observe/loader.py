@@ -9,7 +9,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -47,10 +47,13 @@ class Loader:
     most_batches: float = math.inf  # how many of an epoch the run will ask for
     reshuffled: bool = False  # the Trainer will put a shuffling sampler in
     unfinished: bool = False  # a start hook may yet change the dataset
+    will_change: bool = False  # and that hook does name it
+    grows: bool = False  # the model or a callback can add to the dataset during an epoch
     combined: bool = False  # its batches reach the model together with those of other loaders
     assumed: bool = False  # we were given a dataset and made the loader up
     venue: Venue = Venue.SEALED
-    is_a_copy: bool = False
+    original: Any = field(default=None, repr=False)  # the user's own, if `source` is a copy
+    reaches_out: bool = False  # reading it can change things outside the venue
     may_write: bool = False  # it adds to a cache when it is read, and is allowed to
     drawn: list[list[int]] | None = field(default=None, repr=False)  # first batches of a sampler of the user's own
 
@@ -149,6 +152,12 @@ class Loader:
     def reads_whole_batches(self) -> bool:
         return self.batched and has_own_getitems(self.dataset)
 
+    def as_stream(self) -> Loader:
+        """For a dataset that can be read only in its order."""
+        assert self.reachable is not None
+        stream = data.DataLoader(_InOrder(self.dataset, self.reachable), self.batch_size, collate_fn=self.collate)
+        return replace(self, source=stream, original=None if self.original is None else stream)
+
     def end_persistent_workers(self) -> None:
         if self.workers:
             self.source._iterator = None
@@ -198,6 +207,17 @@ class Loader:
                 if self.source.worker_init_fn is not None:
                     self.source.worker_init_fn(number)
             yield
+
+
+class _InOrder(data.IterableDataset[Any]):
+    def __init__(self, dataset: Any, indices: Indices) -> None:
+        self.dataset, self.indices = dataset, indices
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self.dataset[int(index)] for index in self.indices)
+
+    def __len__(self) -> int:
+        return len(self.indices)
 
 
 def _known_indices(sampler: Any, nested: bool = False) -> Indices | None:

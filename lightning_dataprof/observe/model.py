@@ -1,4 +1,4 @@
-"""Records one step of the model on one batch, from the operations that a `Guard` shows it."""
+"""Records one step of the model on one batch, from the operations that a `Observer` shows it."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ from .operations import (
     LOSSES,
     NORMS,
     PAIRWISE_LOSSES,
-    Guard,
     Lineage,
+    Observer,
     Operation,
     OutOfRange,
 )
@@ -91,7 +91,7 @@ class LayerInput:
     """What the first layer to meet a field of the batch was given."""
 
     operation: OperationSeen
-    value: Value
+    value: Value  # of the first 64 rows of the batch
     whole_if_scaled_twice: bool  # times 255 squared, it is whole numbers
     nearly_whole: bool
     absorbed: bool = False  # a normalization layer that has not been trained yet comes next, and takes any scale
@@ -105,7 +105,7 @@ class FieldUse:
     reaches: str
     verbatim: bool
     finite: bool
-    row: int | None = None  # the first in the batch that is not
+    row: int | None = None  # the first row of the batch that holds NaN or inf
 
 
 @dataclass
@@ -122,7 +122,7 @@ class LimitUse:
 
 
 @dataclass
-class StepFailure:
+class ModelStepFailure:
     error: BaseException
     text: str
     line: str
@@ -131,33 +131,33 @@ class StepFailure:
     in_transform: str = ""  # the transform that refused the batch, if that was in a transfer hook
 
     @classmethod
-    def of(cls, error: BaseException, operation: OperationSeen | None = None) -> StepFailure:
+    def of(cls, error: BaseException, operation: OperationSeen | None = None) -> ModelStepFailure:
         kept = portable(error) if in_child() else error
         return cls(kept, error_text(error), user_line(error), operation, is_about_data(error))
 
     @classmethod
-    def of_transfer_hook(cls, error: BaseException) -> StepFailure:
+    def of_transfer_hook(cls, error: BaseException) -> ModelStepFailure:
         steps = [frame for frame in frames_of(error) if frame.f_code.co_name.endswith("forward")]
         return replace(cls.of(error), in_transform=type(steps[-1].f_locals.get("self")).__name__ if steps else "")
 
 
 @dataclass
-class StepSeen:
+class ModelStepSeen:
     """What one step of the model did with one batch."""
 
     leaves: dict[FieldPath, Value]  # the batch, without its values
-    samples: int
+    batch_size: int
     inputs: list[LayerInput] = field(default_factory=list)
     uses: list[FieldUse] = field(default_factory=list)
     limits: list[LimitUse] = field(default_factory=list)
     unlike_pairs: list[OperationSeen] = field(default_factory=list)  # of equal size and another shape
     time_first: list[OperationSeen] = field(default_factory=list)  # calls of layers that take the time axis first
     transforms: list[Step] = field(default_factory=list)  # in the model, and in the transfer hooks
-    failure: StepFailure | None = None
+    failure: ModelStepFailure | None = None
     own_fault: str = ""
 
     @classmethod
-    def of(cls, batch: Any, samples: int) -> StepSeen:
+    def of(cls, batch: Any, samples: int) -> ModelStepSeen:
         return cls({path: outline(leaf) for path, leaf in fields(batch).items()}, samples)
 
     @property
@@ -184,14 +184,15 @@ class BatchKind(enum.Enum):
 
 @dataclass
 class ModelStep(ScanRecord):
-    """One step of the model, with what is known of its batch."""
+    """One step of the model, with what is known of its batch. Only trials, first steps and doubtful ones are seen."""
 
-    seen: StepSeen
+    seen: ModelStepSeen
     indices: list[int] = field(default_factory=list)
     kind: BatchKind = BatchKind.ORDINARY
     title: str = "this batch"
     names_its_batch: bool = False  # in the place of a finding
     direct: bool = False  # nothing stands between the dataset's samples and the step
+    tried: frozenset[int] = frozenset()  # samples that have been through a trial, which is better evidence
     train: Scan | None = None  # if this is another split
     like_train: bool = False  # the training samples are no different, so a fault is theirs too
     outside_a_run: bool = False  # so a failure that nothing explains has no other way to be heard of
@@ -205,58 +206,60 @@ class ModelStep(ScanRecord):
         return place.at(f"in {self.title}" if sample is None and self.names_its_batch else sample)
 
     def sample_in_row(self, row: int | None) -> Sample | None:
-        if row is None or len(self.indices) != self.seen.samples:
+        if row is None or len(self.indices) != self.seen.batch_size:
             return None
         return self.scan.sample(self.indices[row])
 
     def records(self) -> Iterator[Record]:
         """Everything in it that rules are asked about."""
         yield self
-        last_in_dataset = next((s for sample in self.scan.traced[:1] for s in reversed(sample.steps) if s.mean), None)
+        last_in_dataset = next((s for sample in self.scan.detailed[:1] for s in reversed(sample.steps) if s.mean), None)
         for step in self.seen.transforms:
             call = replace(step, previous=step.previous or last_in_dataset)
-            yield StepCalls(self.scan, [call], self.scan.place().at(f"{step} in {step.owner}"), None, self.seen.samples)
+            yield StepCalls(
+                self.scan, [call], self.scan.place().at(f"{step} in {step.owner}"), None, self.seen.batch_size
+            )
         failure = self.seen.failure
         if failure is not None and failure.about_data and not self.seen.failed_on_a_limit:
-            yield FailedStep(self.scan, self, failure)
+            yield FailedModelStep(self.scan, self, failure)
 
 
 @dataclass
-class FailedStep(ScanRecord):
+class FailedModelStep(ScanRecord):
     """A step of the model, or a transfer hook before it, that raised."""
 
-    step: ModelStep
-    failure: StepFailure
+    model_step: ModelStep
+    failure: ModelStepFailure
     one_cause = True
 
     def place(self) -> Place:
-        return self.step.place()
+        return self.model_step.place()
 
 
-class StepRecorder:
-    """Fills in a `StepSeen`. With `halts`, an operation that is certain to crash on its labels is not launched."""
+class ModelStepRecorder:
+    """Fills in a `ModelStepSeen`. With `halts`, an operation that is certain to crash on its labels is not launched."""
 
     def __init__(self, batch: Any, samples: int, halts: bool) -> None:
-        self.seen, self.halts = StepSeen.of(batch, samples), halts
+        self.seen, self.halts = ModelStepSeen.of(batch, samples), halts
         self.first_input: torch.Tensor | None = None  # for pictures
         self._leaves = fields(batch)
         self._met: set[FieldPath | None] = set()
         self._awaiting_next_layer: LayerInput | None = None
 
     @contextlib.contextmanager
-    def watching(self, model: torch.nn.Module, batch: Any) -> Iterator[None]:
-        guard = Guard(model, batch, self.seen.samples, self._note)
+    def observing(self, model: torch.nn.Module, batch: Any) -> Iterator[None]:
+        observer = Observer(model, batch, self.seen.batch_size, self._note)
         try:
-            with guard.watching():
+            with observer.observing():
                 yield
         except Exception as error:
-            operation = guard.failed[0] if guard.failed and guard.failed[1] is error else None
+            operation = observer.failed[0] if observer.failed and observer.failed[1] is error else None
             with self._protected():
-                self.seen.failure = StepFailure.of(error, OperationSeen.of(operation) if operation else None)
+                self.seen.failure = ModelStepFailure.of(error, OperationSeen.of(operation) if operation else None)
             raise
         finally:
-            if guard.own_error is not None:
-                self.seen.own_fault = error_text(guard.own_error)
+            if observer.own_error is not None:
+                self.seen.own_fault = error_text(observer.own_error)
 
     def note_result(self, result: Any) -> None:
         loss = result.get("loss") if isinstance(result, Mapping) else result
@@ -341,7 +344,7 @@ class StepRecorder:
 
     def _rows(self, path: FieldPath | None) -> Iterator[tuple[int, torch.Tensor]]:
         leaf = self._leaves.get(path or ())
-        if isinstance(leaf, torch.Tensor) and leaf.ndim and len(leaf) == self.seen.samples:
+        if isinstance(leaf, torch.Tensor) and leaf.ndim and len(leaf) == self.seen.batch_size:
             yield from enumerate(leaf)
 
 

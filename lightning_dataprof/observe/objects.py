@@ -80,6 +80,8 @@ def references_of(node: Any) -> list[Any]:
                 cells.append(cell.cell_contents)
         names = _global_names(node.__code__) if is_user_code(node.__code__) else ()
         return [*cells, *(node.__defaults__ or ()), *map(node.__globals__.get, names)]
+    if isinstance(node, functools._lru_cache_wrapper):
+        return [node.__wrapped__]
     library = library_of(node)
     if isinstance(node, type):
         if library in sys.stdlib_module_names or library in ("torch", "torchvision", "lightning", "lightning_dataprof"):

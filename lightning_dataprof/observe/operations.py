@@ -79,7 +79,7 @@ class OutOfRange(IndexError, RuntimeError):
     """
 
 
-class Guard(TorchFunctionMode):
+class Observer(TorchFunctionMode):
     """Shows each operation to `inspect` before it runs, so before any kernel is launched. It alters no result.
 
     A submodule's call is shown too, as an operation named "forward".
@@ -102,7 +102,7 @@ class Guard(TorchFunctionMode):
                 self._lineages[leaf] = Lineage(frozenset([path]), verbatim=True)
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def observing(self) -> Iterator[None]:
         # Global hooks, because a hook on a transformer layer would also turn its fused path off.
         before = nn.modules.module.register_module_forward_pre_hook(self._enter)
         after = nn.modules.module.register_module_forward_hook(self._leave, always_call=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 import os
 import time
@@ -10,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from ..words import error_text
+from . import file_guard
 from .child import Ending, Lost, heartbeat, in_child
 from .failure import describe_failure
 from .fields import FieldPath, TooComplex, count_samples, fields, leaf_bytes, signature
@@ -31,7 +33,8 @@ class SampleReader:
 
     def __init__(self, loader: Loader, detailed: set[int]) -> None:
         self.loader, self.detailed = loader, detailed
-        self._first_good: int | None = None
+        self._may_repeat = not loader.may_write  # else each sample is read once, as in an epoch
+        self._first_item: list[Any] = []
         self._collates: dict[Hashable, bool] = {}
         self._usual_modes: tuple[str, str] | None = None
         self._met_nonfinite, self._pictured = False, 0
@@ -39,24 +42,28 @@ class SampleReader:
 
     def __call__(self, index: int) -> Sample | Lost:
         heartbeat(index)
-        sample = Sample(index, detailed=index in self.detailed)
+        sample, stranded = Sample(index, detailed=index in self.detailed), None
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self.loader.as_worker())
             except Exception as error:
                 return Lost(Ending.STRANDED, f"worker_init_fn fails with {error_text(error)}")
-            stranded = self._read(sample)
+            try:
+                stranded = self._read(sample)
+            except file_guard.ReadEnds:
+                file_guard.ended_early()
+                sample.opaque = "they were read only as far as an AutoNormalize that has no statistics"
         self._pictured += sample.detailed
         if self._pictured > PICTURED or not (sample.detailed or sample.failure):
             sample.drop_pictures()
         return stranded or sample
 
-    def _traced(self, index: int, detail: bool) -> tuple[Any, Exception | None, Tracer]:
+    def _traced(self, index: int, detail: bool, in_a_batch: bool = False) -> tuple[Any, Exception | None, Tracer]:
         dataset, tracer = self.loader.dataset, Tracer(detail)
         reseed(index)
         try:
             with tracer.following(type(dataset).__name__):
-                return dataset[index], None, tracer
+                return dataset.__getitems__([index]) if in_a_batch else dataset[index], None, tracer
         except Exception as error:
             return None, error, tracer
 
@@ -77,30 +84,37 @@ class SampleReader:
         self._usual_modes = self._usual_modes or modes
         kind = (signature(fields(item)), modes)
         is_new_kind = kind not in self._collates and len(self._collates) < _MOST_KINDS
-        if sample.detailed:
+        wants_steps = is_new_kind or (sample.has_nonfinite and not self._met_nonfinite)
+        if not self._may_repeat:
+            sample.seconds = sample.cpu_seconds = sample.traced_seconds
+        elif sample.detailed:
             self._read_again(sample, item, tracer)
-        elif is_new_kind or (sample.has_nonfinite and not self._met_nonfinite):
+        elif wants_steps:
             tracer = self._traced(sample.index, detail=True)[2]
             sample.steps, sample.clipped = tracer.steps(), tracer.clipped
         self._met_nonfinite |= sample.has_nonfinite
-        if is_new_kind or (sample.detailed and self.loader.own_collate):
-            self._collates[kind] = self._try_collate(sample)
-        sample.uncollatable = not self._collates.get(kind, True)
+        if self.loader.own_collate or self.loader.reads_whole_batches:  # which may trip on any value
+            self._collates[kind], sample.uncollatable = True, not self._try_collate(sample, item)
+        else:
+            if is_new_kind:
+                self._collates[kind] = self._try_collate(sample, item)
+            sample.uncollatable = not self._collates.get(kind, True)
         odd = is_new_kind or modes != self._usual_modes or sample.clipped or sample.uncollatable
         sample.notable = self._widens_extremes(sample) or sample.has_nonfinite or odd
         return None
 
     def _note_failure(self, sample: Sample, error: Exception, tracer: Tracer) -> Lost | None:
-        sample.notable = True
-        if self.loader.reads_whole_batches:
-            with contextlib.suppress(Exception):
-                self.loader.fetch([sample.index])
+        sample.notable, in_a_batch = True, self.loader.reads_whole_batches
+        asked_for_pid: list[bool] = []
+        if self._may_repeat or in_a_batch:
+            with _noting_getpid(asked_for_pid):
+                _, again, detailed_tracer = self._traced(sample.index, detail=True, in_a_batch=in_a_batch)
+            if again is not None:
+                error, tracer = again, detailed_tracer
+            elif in_a_batch:
                 sample.opaque = "the dataset reads whole batches only, through __getitems__"
                 return None
-        asked_for_pid: list[bool] = []
-        with _noting_getpid(asked_for_pid):
-            _, again, detailed_tracer = self._traced(sample.index, detail=True)
-        sample.failure = describe_failure(again, detailed_tracer) if again else describe_failure(error, tracer)
+        sample.failure = describe_failure(error, tracer)
         if sample.failure.from_forking or (asked_for_pid and in_child() and not self.loader.forks_workers):
             return Lost(Ending.STRANDED, sample.failure.text)
         return None
@@ -131,22 +145,22 @@ class SampleReader:
             writers = (step for step, before in changed if step is not None and step.got.digest != before)
             sample.overwritten_by = str(next(writers, None) or f"{type(self.loader.dataset).__name__}.__getitem__")
 
-    def _try_collate(self, sample: Sample) -> bool:
+    def _try_collate(self, sample: Sample, item: Any) -> bool:
         """Whether it collates with the first good sample."""
         loader = self.loader
-        if not (loader.plain and loader.batched) or loader.reads_whole_batches:
+        if not (loader.plain and loader.batched):
             return True
-        self._first_good = sample.index if self._first_good is None else self._first_good
-        pair = []
-        for index in [sample.index] if loader.batch_size == 1 else [self._first_good, sample.index]:
-            reseed(index)
-            try:
-                pair.append(loader.dataset[index])
-            except Exception:  # reported for that sample itself
-                return True
+        self._first_item = self._first_item or [_copied(item)]
+        pair = (
+            [item] if loader.batch_size == 1 else [_copied(self._first_item[0]), item]
+        )  # a collate_fn may change them
         tracer = Tracer(detail=True)
         try:
-            with tracer.following("collate_fn") if loader.own_collate else contextlib.nullcontext():
+            if loader.reads_whole_batches:
+                if self._may_repeat:
+                    loader.fetch([sample.index])
+                return True
+            with tracer.following("collate_fn") if loader.own_collate and sample.detailed else contextlib.nullcontext():
                 began = time.perf_counter()
                 batch = loader.collate(list(pair))
         except Exception as error:
@@ -162,6 +176,13 @@ class SampleReader:
             sample.collated_samples = count_samples(batch, len(pair)) / len(pair)
         sample.steps += chains_in([step for step in tracer.steps() if step.position or step.mean])[0]
         return True
+
+
+def _copied(item: Any) -> Any:
+    try:
+        return copy.deepcopy(item)
+    except Exception:  # such as a tensor with a history, or an open file
+        return item
 
 
 @contextlib.contextmanager

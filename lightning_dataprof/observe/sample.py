@@ -103,5 +103,5 @@ class Sample:
 
 def chains_in(steps: list[Step]) -> list[list[Step]]:
     """Steps that were run on several samples in one go, cut wherever the first of them comes again."""
-    starts = [at for at, step in enumerate(steps) if step.identity == steps[0].identity] or [0]
+    starts = [at for at, step in enumerate(steps) if str(step) == str(steps[0])] or [0]
     return [steps[start:end] for start, end in zip(starts, [*starts[1:], len(steps)])]

@@ -92,7 +92,7 @@ class Scan(Record):
         return [sample for sample in self.samples if sample.fields]
 
     @functools.cached_property
-    def traced(self) -> list[Sample]:
+    def detailed(self) -> list[Sample]:
         return [sample for sample in self.good if sample.detailed]
 
     @functools.cached_property
@@ -109,14 +109,14 @@ class Scan(Record):
     @functools.cached_property
     def roles(self) -> dict[FieldPath, Role]:
         paths = self.typical[0].fields if self.typical else {}
-        columns = {path: self.column(path, [self.typical[0], *self.traced]) for path in paths}
+        columns = {path: self.column(path, [self.typical[0], *self.detailed]) for path in paths}
         return decide_roles(columns, self.main, self.used_as)
 
     def learn_roles(self, used_as: dict[FieldPath, Role]) -> None:
         self.used_as = self.used_as | used_as
         vars(self).pop("roles", None)
 
-    def fields(self, role: Role) -> list[FieldPath]:
+    def fields_with(self, role: Role) -> list[FieldPath]:
         return [path for path, own in self.roles.items() if own is role]
 
     def column(self, path: FieldPath | None, samples: Iterable[Sample] | None = None) -> list[Value]:
@@ -127,7 +127,7 @@ class Scan(Record):
     def steps(self) -> list[StepCalls]:
         """Each step of the pipeline, with its calls on the samples that were traced in detail."""
         grouped: defaultdict[object, list[tuple[Sample, Step]]] = defaultdict(list)
-        chains = [(sample, chain) for sample in self.traced for chain in (sample.steps, *sample.other_chains)]
+        chains = [(sample, chain) for sample in self.detailed for chain in (sample.steps, *sample.other_chains)]
         for sample, chain in chains:
             turn: Counter[object] = Counter()
             for step in chain:

@@ -31,6 +31,7 @@ from .values import Value, as_array, describe, kind_of
 
 _PLUMBING = ("torch._", "torch.utils", "numpy", "enum", "typing", "functools", "lightning_dataprof.observe")
 _MOST_STEPS = 200  # in one read; a stream may fill a whole buffer for its first sample
+_CLOCK_TICK = 0.005  # seconds by which the time on a file may lag
 _MOST_VALUES = 16  # that are described of what one step takes or gives
 
 
@@ -120,6 +121,8 @@ class Tracer:
         self.swallowed: BaseException | None = None  # the last exception that a dataset saw
         self.own_fault = ""
         self.overhead = 0.0
+        self._decoded: list[Any] = []
+        self._began = time.time()
         self._open: list[Call] = []
         self._owner = ""
 
@@ -145,8 +148,15 @@ class Tracer:
         return [call for call in self.followed.values() if call.kind is Kind.DATASET]
 
     def file(self) -> str:
-        named = [str(path) for path in self.paths]
-        return next((path for path in named if os.path.isfile(path)), "")
+        """The sample's file: the one that Pillow opened, or else the first that was named and is not being written."""
+        for path in map(str, [*self._decoded, *self.paths]):
+            with contextlib.suppress(OSError, ValueError):
+                if os.path.isfile(path) and (path in map(str, self._decoded) or not self._was_just_written(path)):
+                    return path
+        return ""
+
+    def _was_just_written(self, path: str) -> bool:
+        return os.stat(path).st_mtime >= self._began - _CLOCK_TICK
 
     # The interpreter calls the next two. An exception from them would surface inside the user's code.
 
@@ -175,7 +185,7 @@ class Tracer:
         code = frame.f_code
         if code is PILLOW_OPEN:
             source = frame.f_locals["fp"]
-            self.paths.append(getattr(source, "name", "") if hasattr(source, "read") else source)
+            self._decoded.append(getattr(source, "name", "") if hasattr(source, "read") else source)
             frame.f_trace_lines = False
             return self._on_event
         if code is PILLOW_CONVERT:
@@ -209,7 +219,7 @@ class Tracer:
         call.result, call.step.seconds = result, ended - call.began
         if call.kind is Kind.DATASET:
             self._note_paths(call)
-        elif call.last is None and (call.kind is Kind.TRANSFORM or (call.kind is Kind.FUNCTION and _is_data(result))):
+        elif call.last is None and _is_a_step(call):
             self.calls.append(call)
             call.last = call
             with contextlib.suppress(TooComplex):
@@ -305,6 +315,22 @@ class Tracer:
     def values(self, node: Any) -> dict[FieldPath, Value]:
         leaves = list(fields(node).items())[:_MOST_VALUES]
         return {path: describe(leaf, detail=True, decode=not self.live) for path, leaf in leaves}
+
+
+def _is_a_step(call: Call) -> bool:
+    """Any member of a chain is one. Libraries also call objects that are no transforms, such as decoders."""
+    if call.kind is Kind.FUNCTION:
+        return _is_data(call.result)
+    if call.kind is not Kind.TRANSFORM:
+        return False
+    if call.step.position or is_user_code(call.frame.f_code) or call.step.library in libraries.TRANSFORM_LIBRARIES:
+        return True
+    return _has_array(call.given) and _has_array(call.result) and call.result is not call.given
+
+
+def _has_array(node: Any) -> bool:
+    parts = [node, *(node.values() if isinstance(node, dict) else node if isinstance(node, tuple) else ())]
+    return any(isinstance(part, (*Array, Image.Image)) for part in parts)
 
 
 def _may_be_a_step(code: CodeType, module: str) -> bool:

@@ -20,7 +20,7 @@ from .copies import copy_of, shared_parts_kept
 from .fields import TooComplex, count_samples
 from .loader import Loader, Venue
 from .messages import Says
-from .model import BatchKind, ModelStep, StepFailure, StepRecorder, StepSeen
+from .model import BatchKind, ModelStep, ModelStepFailure, ModelStepRecorder, ModelStepSeen
 from .objects import LIGHTNING
 from .scan import Scan
 from .stack import frames_of, module_of
@@ -54,10 +54,12 @@ class Trial:
     outside_a_run: bool = False
 
     def gap(self, why: Why, detail: str = "") -> Gap:
-        unusual = f"the model on unusual {self.scan.loader.name} batches"
-        return self.scan.loader.gap(
-            unusual if self.kind is BatchKind.UNUSUAL else f"the model on {self.title}", why, detail
-        )
+        what = unusual_batches(self.scan.loader) if self.kind is BatchKind.UNUSUAL else f"the model on {self.title}"
+        return self.scan.loader.gap(what, why, detail)
+
+
+def unusual_batches(loader: Loader) -> str:
+    return f"the model on unusual {loader.name} batches"
 
 
 def ordinary_trial(scan: Scan, size: int | None = None) -> Trial | None:
@@ -149,7 +151,7 @@ def run_trials(
 
 
 class _Outcome(NamedTuple):
-    seen: StepSeen | None
+    seen: ModelStepSeen | None
     doubt: str = ""  # why a failure may say nothing about the batch
 
 
@@ -221,7 +223,7 @@ def _needs_a_run(error: Exception) -> bool:
 
 def _attempt(
     model: torch.nn.Module, stepper: Stepper, trial: Trial, alone: bool = False
-) -> tuple[StepSeen, Exception | None]:
+) -> tuple[ModelStepSeen, Exception | None]:
     """With `alone` the model is started as a run would start it, has gradients, and has no Trainer to lean on."""
     loader, split, batch = trial.scan.loader, trial.split or trial.scan.split, _batch_of(trial)
     tracer, seen = Tracer(detail=True), _outlined(batch, trial)
@@ -236,11 +238,11 @@ def _attempt(
             with tracer.following("on_before_batch_transfer or on_after_batch_transfer"):
                 batch = batch if trial.transferred else stepper.transfer(model, loader, batch)
         except Exception as error:
-            return replace(seen, failure=StepFailure.of_transfer_hook(error)), error
-        recorder = StepRecorder(batch, _outlined(batch, trial).samples, halts=True)
+            return replace(seen, failure=ModelStepFailure.of_transfer_hook(error)), error
+        recorder = ModelStepRecorder(batch, _outlined(batch, trial).batch_size, halts=True)
         recorder.seen.transforms += [step for step in tracer.steps() if step.mean]
         try:
-            with recorder.watching(model, batch):
+            with recorder.observing(model, batch):
                 result = stepper.step(model, loader, split, batch)
         except Exception as error:
             if not Says.NEEDS_GRADIENTS.fits(str(error)):  # else it calls backward itself, and got as far as that
@@ -258,8 +260,8 @@ def _batch_of(trial: Trial) -> Any:
         raise _NoBatch(f"no batch could be made ({error_text(error)})") from error
 
 
-def _outlined(batch: Any, trial: Trial) -> StepSeen:
+def _outlined(batch: Any, trial: Trial) -> ModelStepSeen:
     try:
-        return StepSeen.of(batch, count_samples(batch, len(trial.indices) or trial.scan.loader.batch_size))
+        return ModelStepSeen.of(batch, count_samples(batch, len(trial.indices) or trial.scan.loader.batch_size))
     except TooComplex as error:
         raise _NoBatch(str(error)) from error

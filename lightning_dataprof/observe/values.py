@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from collections.abc import Iterable
@@ -20,6 +21,7 @@ _MOST_BANDS = 16  # and one up to this long the bands of a multispectral image
 _SHORTEST_SIDE, _SHORTEST_GREY_SIDE = 4, 8  # anything narrower is taken for rows of numbers, such as keypoints
 _SUMMARY_ELEMENTS = 8192  # that the mean and std of a value are taken from
 _PROBE_ELEMENTS, _THUMBNAIL = 512, 112
+_COLOUR_GRID = 3  # thumbnail pixels between two that a colour is taken from
 _LARGEST = 2**25  # elements; a larger value is sampled
 _CHANNELS_LAST = {"ndarray", "PIL"}
 
@@ -43,7 +45,9 @@ class Value:
     levels: int = 0  # distinct values in an image with one channel
     digest: int = 0
     nonfinite: str = ""  # such as "NaN at [4]"
-    channel_means: tuple[float, ...] = ()
+    rgb_means: tuple[float, ...] = ()  # of an image with three channels, from a coarse grid
+    # The rest is of images in the samples that were read in detail.
+    channel_spans: tuple[tuple[float, float], ...] = ()  # the lowest and highest value of each channel
     probe: np.ndarray | None = None  # a fixed spread of an image's pixels, (C, K), to compare a step's in and out
     head: np.ndarray | None = None  # its first values in storage order
     picture: np.ndarray | None = None  # (C, H, W) thumbnail
@@ -178,12 +182,22 @@ def describe(leaf: Any, detail: bool = False, decode: bool = True) -> Value:
     return value
 
 
+def _stride(size: int, wanted: int) -> int:
+    """Shares no factor with the size, so it comes to every channel, row and column in turn."""
+    return next(stride for stride in itertools.count(max(size // wanted, 1)) if math.gcd(stride, size) == 1)
+
+
+def spread(array: np.ndarray, wanted: int) -> np.ndarray:
+    """About this many of the array's values, from all over it."""
+    return array.flat[:: _stride(array.size, wanted)]
+
+
 def _summarize(value: Value, array: np.ndarray, detail: bool) -> None:
     if array.size == 1 and math.isfinite(number := float(array.item())):  # most labels
         value.lo = value.hi = value.mean = number
         value.std, value.whole, value.digest = 0.0, number.is_integer(), hash(number)
         return
-    flat = array.reshape(-1) if array.size <= _LARGEST else array.flat[:: array.size // _LARGEST + 1]
+    flat = array.reshape(-1) if array.size <= _LARGEST else array.flat[:: _stride(array.size, _LARGEST)]
     value.digest = digest(flat)
     lo, hi = float(flat.min()), float(flat.max())
     if not (math.isfinite(lo) and math.isfinite(hi)):
@@ -195,7 +209,7 @@ def _summarize(value: Value, array: np.ndarray, detail: bool) -> None:
         if not (flat := flat[finite]).size:
             return
         lo, hi = float(flat.min()), float(flat.max())
-    few = flat[:: flat.size // _SUMMARY_ELEMENTS | 1].astype(np.float64)
+    few = spread(flat, _SUMMARY_ELEMENTS).astype(np.float64)
     value.lo, value.hi, value.mean = lo, hi, float(few.sum()) / few.size
     value.whole = array.dtype.kind != "f" or (lo.is_integer() and hi.is_integer() and not (few % 1).any())
     few -= value.mean
@@ -207,12 +221,13 @@ def _summarize(value: Value, array: np.ndarray, detail: bool) -> None:
         value.levels = max(len(np.unique(few)), 1 + (hi > lo))
     stride = max(planes.shape[1:]) // _THUMBNAIL + 1
     if len(planes) == 3:
-        coarse = planes[:, :: 4 * stride - 1, :: 4 * stride - 1]
-        value.channel_means = tuple(coarse.mean((1, 2), dtype=np.float64).tolist())
+        coarse = planes[:, :: _COLOUR_GRID * stride, :: _COLOUR_GRID * stride]
+        value.rgb_means = tuple(coarse.mean((1, 2), dtype=np.float64).tolist())
     if detail:
-        small = planes[:4, ::stride, ::stride].astype(np.float32)
+        small = planes[:MOST_COLOURS, ::stride, ::stride].astype(np.float32)
         value.picture = small[:3] if len(small) >= 3 else small[:1]
-        value.probe = small.reshape(len(small), -1)[:, :: small[0].size // _PROBE_ELEMENTS | 1]
+        value.probe = small.reshape(len(small), -1)[:, :: _stride(small[0].size, _PROBE_ELEMENTS)]
+        value.channel_spans = tuple(zip(planes.min((1, 2)).tolist(), planes.max((1, 2)).tolist()))
         value.head = array.reshape(-1)[:_PROBE_ELEMENTS].astype(np.float32)
 
 

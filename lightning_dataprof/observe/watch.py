@@ -108,10 +108,10 @@ class Watch:
             self._finished_readers += sent.has_enough
             self._ended_readers += sent.has_ended
 
-    def take_good_samples(self) -> Seen:
+    def take_good_samples(self, epoch_ended: bool) -> Seen:
         """Failures stay: a worker reads ahead, so the run may never come to them."""
         good = Seen([sample for sample in self.seen.samples if not sample.failure], own_fault=self.seen.own_fault)
-        good.has_ended = self.loader.stream and self._ended_readers == self._readers > 0
+        good.has_ended = self._ended_readers == self._finished_readers and (epoch_ended or self.has_enough)
         self.seen.samples = [sample for sample in self.seen.samples if sample.failure]
         return good
 

@@ -49,7 +49,7 @@ def _grid(rows: list[list[Image.Image]], captions: list[str]) -> Image.Image:
 
 def steps_picture(scan: Scan) -> Image.Image | None:
     """A row for each of a few samples, and a column for each step. A sample that failed ends where it did."""
-    chains = [sample.steps for sample in scan.traced]
+    chains = [sample.steps for sample in scan.detailed]
     chains += [
         [s.failure.step, *s.failure.step.lineage()][::-1]
         for s in scan.samples[:PICTURED]
@@ -58,7 +58,7 @@ def steps_picture(scan: Scan) -> Image.Image | None:
     chains = [chain for chain in chains if chain and [step.name for step in chain] == [step.name for step in chains[0]]]
     staged: list[list[tuple[str, Value]]] = [
         [("input", chain[0].got), *((step.name, step.gave) for step in chain)] for chain in chains[:PICTURED]
-    ] or [[("sample", value)] for value in scan.column(scan.main, scan.traced[:PICTURED])]
+    ] or [[("sample", value)] for value in scan.column(scan.main, scan.detailed[:PICTURED])]
     drawn = [[(name, value) for name, value in row if value.picture is not None][:_MOST_COLUMNS] for row in staged]
     if not (drawn and drawn[0]):
         return None
@@ -67,7 +67,7 @@ def steps_picture(scan: Scan) -> Image.Image | None:
 
 
 def batch_picture(batch: torch.Tensor, scan: Scan) -> Image.Image | None:
-    steps = scan.traced[0].steps if scan.traced else []
+    steps = scan.detailed[0].steps if scan.detailed else []
     normalizer = next((step for step in reversed(steps) if step.mean), None)
     pictures = (
         [describe(sample, detail=True).picture for sample in batch[: 2 * _BATCH_COLUMNS]] if batch.ndim == 4 else []

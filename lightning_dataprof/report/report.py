@@ -12,7 +12,6 @@ from typing import Any
 from ..findings import Finding, Gap
 from ..monitor.advice import Speed
 from ..monitor.forecast import Memory
-from ..observe.scan import Scan
 from ..observe.values import Value, pooled
 from ..stats.result import Stats
 from . import terminal
@@ -38,18 +37,6 @@ class StepRow:
         shape = f"{first.shape[1]}x{first.shape[0]}" if first.kind == "PIL" else str(list(first.shape))
         varies = " (varies)" if len({value.shape for value in values}) > 1 else ""
         return cls(name, f"{first.kind} {first.mode}".strip(), shape + varies, first.dtype, pooled(values).span, ms)
-
-
-def step_rows(scan: Scan) -> list[StepRow]:
-    rows = []
-    for steps in (step.calls for step in scan.steps):
-        if steps[0].previous is None:
-            rows.append(StepRow.of("(input)", [step.got for step in steps]))
-        middle = sorted(step.seconds for step in steps)[len(steps) // 2]
-        rows.append(StepRow.of(steps[0].name, [step.gave for step in steps], 1000 * middle))
-    if not rows and scan.main is not None:
-        rows.append(StepRow.of("(sample)", scan.column(scan.main)))
-    return rows
 
 
 def _split_of(key: str) -> str:

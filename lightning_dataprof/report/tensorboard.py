@@ -12,7 +12,7 @@ from PIL import Image
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from ..observe.scan import Scan
-from ..observe.values import as_array
+from ..observe.values import as_array, spread
 from .report import Report
 
 _MOST_CHANNELS, _MOST_VALUES = 16, 50_000
@@ -68,19 +68,19 @@ def input_histograms(batch: torch.Tensor) -> Iterator[tuple[str, np.ndarray]]:
     if (array := as_array(batch)) is not None:
         channels = np.moveaxis(array, 1, 0) if array.ndim > 1 and array.shape[1] <= _MOST_CHANNELS else array[None]
         for number, channel in enumerate(channels):
-            yield f"input_channel_{number}", channel.flat[:: channel.size // _MOST_VALUES | 1].astype(np.float64)
+            yield f"input_channel_{number}", spread(channel, _MOST_VALUES).astype(np.float64)
 
 
 def sample_histograms(scan: Scan) -> Iterator[tuple[str, np.ndarray]]:
     """Of the samples that were read: their labels, and their values for a run that never reached a layer."""
-    probes = [value.probe for value in scan.column(scan.main, scan.traced) if value.probe is not None]
+    probes = [value.probe for value in scan.column(scan.main, scan.detailed) if value.probe is not None]
     for number in range(min(map(len, probes), default=0)):
         yield f"input_channel_{number}", np.concatenate([probe[number] for probe in probes])
     for path, value in (scan.typical[0].fields if scan.typical else {}).items():
         if path != scan.main and value.numeric and (np.prod(value.shape) == 1 or value.mask_like):
             labels = [
                 v.probe[0] if v.probe is not None else [v.lo]
-                for v in scan.column(path, scan.traced if value.chw else None)
+                for v in scan.column(path, scan.detailed if value.chw else None)
             ]
             yield "labels", np.concatenate(labels)
             return

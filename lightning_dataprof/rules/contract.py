@@ -71,7 +71,8 @@ class Spec:
             for axis, size in zip(axes, shape)
         )
         names = ", ".join(f"{name}={size}" for name, size in bound.items() if name in axes)
-        hint = f" with {names}" if names else " (a Spec starts with the batch axis)" * (len(axes) == len(shape) - 1)
+        hint = " (a Spec starts with the batch axis)" if len(axes) == len(shape) - 1 else ""
+        hint = f" with {names}" if names else hint
         return "" if fits or self.shape is None else f"has shape {list(shape)}, not {self.shape!r}{hint}"
 
     def _dtype_breach(self, dtype: str) -> str:

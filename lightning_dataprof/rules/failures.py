@@ -240,7 +240,8 @@ def cannot_collate(scan: Scan) -> Iterator[Hit]:
     path = None if odd is None else _difference(odd, usual)
     if odd is None or path is None or (scan.loader.own_collate and failure.line):
         message, fix = _unstackable(usual, failure)
-        yield Hit(message, scan.place().at(batch[0]), fix, severity, failure.text, cause=failure.error)
+        culprit = next((sample for sample in batch if sample.uncollatable), batch[0])
+        yield Hit(message, scan.place().at(culprit), fix, severity, failure.text, cause=failure.error)
         return
     message, fix = _mismatch(odd, usual, path)
     alike = [odd, *(sample for sample in scan.good if sample is not odd and _difference(sample, usual) == path)]
@@ -269,10 +270,11 @@ def _mismatch(odd: Sample, usual: Sample, path: FieldPath) -> tuple[str, str]:
         return message + _file_mode(odd), "convert every image to one mode, as in Image.open(path).convert('RGB')"
     if a.chw and b.chw and a.size != b.size:
         sizer = next((step for step in reversed(odd.steps) if step.got.size != step.gave.size != ()), None)
-        blame = f"; {sizer} keeps the aspect ratio or picks the size" if sizer else "; no step sets the size"
-        return message + blame * bool(
-            odd.steps or odd.detailed
-        ), f"give both sides, as in Resize({b.size}), or crop to one size"
+        if sizer is not None:
+            message += f"; {sizer} keeps the aspect ratio or picks the size"
+        elif odd.steps or odd.detailed:
+            message += "; no step sets the size"
+        return message, f"give both sides, as in Resize({b.size}), or crop to one size"
     if len(a.shape) != len(b.shape):
         return message, "give every sample the same axes, with unsqueeze or squeeze"
     if a.shape[1:] == b.shape[1:] != () and a.shape[0] <= MOST_COLOURS and a.shape[-1] > _SHORTEST_WAVEFORM:

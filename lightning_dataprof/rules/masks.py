@@ -17,9 +17,11 @@ from .scale import is_divided
 
 def _masks(scan: Scan) -> Iterator[tuple[Sample, FieldPath, Value]]:
     """Each mask of each traced sample whose input is a picture."""
-    for sample in scan.traced if scan.main in scan.fields(Role.IMAGE) else ():
+    for sample in scan.detailed if scan.main in scan.fields_with(Role.IMAGE) else ():
         if any(not image.mask_like for image in scan.column(scan.main, [sample])):
-            yield from ((sample, path, sample.fields[path]) for path in scan.fields(Role.MASK) if path in sample.fields)
+            yield from (
+                (sample, path, sample.fields[path]) for path in scan.fields_with(Role.MASK) if path in sample.fields
+            )
 
 
 def _steps_on(sample: Sample, mask: Value) -> Iterator[tuple[Step, Value, Value]]:
@@ -92,5 +94,5 @@ def moved_apart(scan: Scan) -> Iterator[Hit]:
 
 def _stands_still(scan: Scan, path: FieldPath) -> bool:
     """A mask of its own for each sample, the same on every read: not one made at random or from the moved image."""
-    is_own = len({value.digest for value in scan.column(path, scan.traced)}) > len(scan.traced) / 2 > 2
-    return is_own and all(sample.varies is not None and path not in sample.varies for sample in scan.traced)
+    is_own = len({value.digest for value in scan.column(path, scan.detailed)}) > len(scan.detailed) / 2 > 2
+    return is_own and all(sample.varies is not None and path not in sample.varies for sample in scan.detailed)

@@ -33,35 +33,49 @@ def origin(step: ModelStep, path: FieldPath | None) -> str:
     if not scan.loader.parts:
         return text
     makers = [type(scan.loader.parts[0].dataset).__name__]
-    if scan.traced and path == scan.main:
-        makers += [transform.name for transform in scan.traced[0].steps[-_STEPS_NAMED:]]
+    if scan.detailed and path == scan.main:
+        makers += [transform.name for transform in scan.detailed[0].steps[-_STEPS_NAMED:]]
     if scan.loader.own_collate:
         makers.append(getattr(scan.loader.collate, "__name__", "collate_fn"))
     return f"{text}, from {' > '.join(makers)}"
 
 
 @rule("label-range", "error", fix="make the values fit the model")
-def value_out_of_range(step: ModelStep) -> Iterator[Hit]:
-    """In this batch, or in a sample that was read ahead and will come to the same operation."""
+def batch_has_a_value_out_of_range(step: ModelStep) -> Iterator[Hit]:
+    """In a trial or a live step. A crash that the step has caught and lived with is no finding."""
     for use in step.seen.limits:
-        limit, path = use.limit, use.lineage.field
+        ended_the_step = step.seen.failed_on_a_limit and use is step.seen.limits[-1]
+        if use.breach and (ended_the_step or not use.limit.fatal):
+            yield _range_hit(step, use, step.sample_in_row(use.row), use.breach)
+
+
+@rule("label-range", "error", fix="make the values fit the model")
+def sample_has_a_value_out_of_range(step: ModelStep) -> Iterator[Hit]:
+    """The sample was read ahead, has not been tried on the model, and will come to the same operation."""
+    for use in step.seen.limits:
         outside = _samples_outside(step, use)
-        if use.breach and (not limit.fatal or (step.seen.failed_on_a_limit and use is step.seen.limits[-1])):
-            culprit, (lo, hi) = step.sample_in_row(use.row), use.breach
-        elif outside and step.direct and not use.caught and path is not None:
-            culprit, value = outside[0], outside[0].fields[path]
-            lo, hi = 0 if value.lo == limit.ignored else value.lo, value.hi
-        else:
-            continue
-        message, fix = _out_of_range(limit, lo, hi, "the input" if path is None else field_name(path))
-        severity: Severity = "error" if limit.fatal else "warning"
-        yield Hit(message, step.place(culprit).at(use.operation), fix, severity, origin(step, path), outside, path)
+        if outside and _will_reach_the_step(step, outside) and not use.caught:
+            value = outside[0].fields[use.lineage.field or ()]
+            lowest = 0 if value.lo == use.limit.ignored else value.lo
+            yield _range_hit(step, use, outside[0], (lowest, value.hi))
+
+
+def _will_reach_the_step(step: ModelStep, samples: list[Sample]) -> bool:
+    return step.direct and step.tried.isdisjoint(sample.index for sample in samples)
+
+
+def _range_hit(step: ModelStep, use: LimitUse, culprit: Sample | None, span: tuple[float, float]) -> Hit:
+    path = use.lineage.field
+    message, fix = _out_of_range(use.limit, *span, "the input" if path is None else field_name(path))
+    severity: Severity = "error" if use.limit.fatal else "warning"
+    place = step.place(culprit).at(use.operation)
+    return Hit(message, place, fix, severity, origin(step, path), _samples_outside(step, use), path)
 
 
 def _samples_outside(step: ModelStep, use: LimitUse) -> list[Sample]:
     path = use.lineage.field
-    holders = (sample for sample in step.scan.good if path in sample.fields and use.lineage.verbatim)
-    return [sample for sample in holders if path is not None and use.limit.excludes(sample.fields[path])]
+    affected = (sample for sample in step.scan.good if path in sample.fields and use.lineage.verbatim)
+    return [sample for sample in affected if path is not None and use.limit.excludes(sample.fields[path])]
 
 
 def _out_of_range(limit: Limit, lo: float, hi: float, name: str) -> tuple[str, str]:
@@ -86,10 +100,10 @@ def _out_of_range(limit: Limit, lo: float, hi: float, name: str) -> tuple[str, s
 @rule("non-finite", "warning", fix=NON_FINITE_FIX)
 def nan_reaches_the_model(step: ModelStep) -> Iterator[Hit]:
     for use in step.seen.uses:
-        holders = [s for s in step.scan.good if use.path in s.fields and s.fields[use.path].nonfinite]
-        if holders and (not use.finite or (use.verbatim and step.direct)):
+        affected = [s for s in step.scan.good if use.path in s.fields and s.fields[use.path].nonfinite]
+        if affected and (not use.finite or (use.verbatim and _will_reach_the_step(step, affected))):
             note = f"it reaches {use.reaches} unmasked, and turns the weights into NaN"
-            yield replace(non_finite_hit(step.scan, use.path, holders), note=note)
+            yield replace(non_finite_hit(step.scan, use.path, affected), note=note)
         elif not use.finite:
             place = step.scan.place().at(step.sample_in_row(use.row))
             message = f"{field_name(use.path)} brings NaN or inf to {use.reaches}"
@@ -152,9 +166,9 @@ def _broadcast(a: tuple[int, ...], b: tuple[int, ...]) -> list[int] | None:
 @rule("batch-axis", "warning", fix="pass batch_first=True")
 def runs_across_the_samples(step: ModelStep) -> Iterator[Hit]:
     for call in step.seen.time_first:
-        if _is_batch_first(call, step.seen.samples):
+        if _is_batch_first(call, step.seen.batch_size):
             shape = list(call.tensors[0].shape)
-            message = f"layer {call.layer} expects time first but gets {shape} from a batch of {step.seen.samples}"
+            message = f"layer {call.layer} expects time first but gets {shape} from a batch of {step.seen.batch_size}"
             place = step.place().at(f"layer {call.layer}", call.line)
             yield Hit(f"{message}, so it runs across the samples", place, note=origin(step, call.field))
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ..findings import DataProfError
 from ..observe.fields import FieldPath, field_name
 from ..observe.messages import Says
-from ..observe.model import BatchKind, FailedStep, OperationSeen
+from ..observe.model import BatchKind, FailedModelStep, OperationSeen
 from ..observe.operations import CLASS_LOSSES, CONVOLUTIONS, LAYERS, LOOKUPS, LOSSES, NORMS, RECURRENT
 from ..observe.values import MOST_COLOURS, Value
 from ..words import counted
@@ -18,62 +18,64 @@ _FIELDS_NAMED = 5
 _AUTOCAST_DTYPES = ("float16", "bfloat16", "float32")
 
 
-def _hit(failed: FailedStep, message: str, fix: str = "", path: FieldPath | None = None) -> Hit:
+def _hit(failed: FailedModelStep, message: str, fix: str = "", path: FieldPath | None = None) -> Hit:
     failure, operation = failed.failure, failed.failure.operation
     line = "" if operation is not None and operation.name in LAYERS else failure.line
     path = operation.field if path is None and operation is not None else path
-    note = "; ".join(filter(None, [origin(failed.step, path), failure.text]))
+    note = "; ".join(filter(None, [origin(failed.model_step, path), failure.text]))
     return Hit(message, failed.place().at(operation, line), fix, note=note, cause=failure.error)
 
 
-def _operations(failed: FailedStep, names: set[str]) -> Iterator[tuple[OperationSeen, Value]]:
+def _operations(failed: FailedModelStep, names: set[str]) -> Iterator[tuple[OperationSeen, Value]]:
     """The operation that failed and its first tensor, if it is one of these."""
     operation = failed.failure.operation
     if operation is not None and operation.name in names and operation.tensors:
         yield operation, operation.tensors[0]
 
 
-def _listed(failed: FailedStep) -> str:
-    leaves = list(failed.step.seen.leaves.items())[:_FIELDS_NAMED]
+def _listed(failed: FailedModelStep) -> str:
+    leaves = list(failed.model_step.seen.leaves.items())[:_FIELDS_NAMED]
     return ", ".join(f"{field_name(path, '')} {value.brief}" for path, value in leaves)
 
 
 @rule("transform-input", "error", fix="give it the dtype and layout that it needs: most take float (N, C, H, W)")
-def transfer_hook_refuses_the_batch(failed: FailedStep) -> Iterator[Hit]:
+def transfer_hook_refuses_the_batch(failed: FailedModelStep) -> Iterator[Hit]:
     failure = failed.failure
     if failure.in_transform and failure.line and not isinstance(failure.error, DataProfError):
         yield _hit(failed, f"{failure.in_transform} fails in a transfer hook, on {_listed(failed)}")
 
 
 @rule("odd-batch", "error", fix="make the step work for any batch size")
-def fails_on_the_last_batch(failed: FailedStep) -> Iterator[Hit]:
-    step, operation = failed.step, failed.failure.operation
+def fails_on_the_last_batch(failed: FailedModelStep) -> Iterator[Hit]:
+    step, operation = failed.model_step, failed.failure.operation
     if step.kind is BatchKind.LAST:
         message = f"the model takes an ordinary batch but fails on {step.title}"
         if operation is not None:
             message += f": {operation} cannot take {' and '.join(tensor.brief for tensor in operation.tensors[:2])}"
             message += next((f"; {lineage.rebatched}" for lineage in operation.lineages if lineage.rebatched), "")
         yield _hit(
-            failed, message, "make the step work for any batch size, or pass drop_last=True" * (step.split == "train")
+            failed,
+            message,
+            "make the step work for any batch size, or pass drop_last=True" if step.split == "train" else "",
         )
 
 
 @rule("odd-batch", "error", fix="use a larger batch")
-def batch_norm_gets_one_sample(failed: FailedStep) -> Iterator[Hit]:
+def batch_norm_gets_one_sample(failed: FailedModelStep) -> Iterator[Hit]:
     for operation, x in _operations(failed, {"batch_norm"}):
-        if failed.step.seen.samples == 1 and (operation.weight is None or operation.weight.dtype == x.dtype):
+        if failed.model_step.seen.batch_size == 1 and (operation.weight is None or operation.weight.dtype == x.dtype):
             yield _hit(failed, f"{operation} cannot train on a batch of 1 sample")
 
 
 @rule("target-type", "error", fix="have the dataset return numbers: map each class name to its index")
-def target_is_no_tensor(failed: FailedStep) -> Iterator[Hit]:
+def target_is_no_tensor(failed: FailedModelStep) -> Iterator[Hit]:
     for operation, _ in _operations(failed, LOSSES):
         if [argument.kind == "tensor" for argument in operation.arguments[:2]] == [True, False]:
             message = f"the target of {operation} is a {operation.arguments[1]}, not a tensor"
             yield _hit(failed, message, path=operation.lineages[1].field)
 
 
-def _losses(failed: FailedStep) -> Iterator[tuple[OperationSeen, Value, Value, str]]:
+def _losses(failed: FailedModelStep) -> Iterator[tuple[OperationSeen, Value, Value, str]]:
     """A loss that failed, its output and target, and a phrase for all three."""
     for operation, _ in _operations(failed, LOSSES):
         if [argument.kind for argument in operation.arguments[:2]] == ["tensor", "tensor"]:
@@ -86,14 +88,14 @@ def _losses(failed: FailedStep) -> Iterator[tuple[OperationSeen, Value, Value, s
     "error",
     fix="keep the batch axis, with flatten(1) or squeeze(1); then fit the input size and the next layer",
 )
-def loss_gets_another_batch_size(failed: FailedStep) -> Iterator[Hit]:
+def loss_gets_another_batch_size(failed: FailedModelStep) -> Iterator[Hit]:
     for operation, output, target, given in _losses(failed):
         if (rebatched := operation.lineages[0].rebatched) and output.shape[:1] != target.shape[:1]:
             yield _hit(failed, f"{given}: {rebatched}, changing the batch size")
 
 
 @rule("target-type", "error", fix="put classes on axis 1, and match the other axes")
-def loss_cannot_take_the_target(failed: FailedStep) -> Iterator[Hit]:
+def loss_cannot_take_the_target(failed: FailedModelStep) -> Iterator[Hit]:
     for operation, output, target, given in _losses(failed):
         ids = output.shape[:1] + output.shape[2:]
         if operation.name not in CLASS_LOSSES and output.shape != target.shape:
@@ -113,14 +115,14 @@ def loss_cannot_take_the_target(failed: FailedStep) -> Iterator[Hit]:
 
 
 @rule("dtype-mismatch", "error", fix="convert with .long()")
-def ids_are_no_integers(failed: FailedStep) -> Iterator[Hit]:
+def ids_are_no_integers(failed: FailedModelStep) -> Iterator[Hit]:
     for operation, x in _operations(failed, LOOKUPS):
         if x.dtype not in ("int32", "int64"):
             yield _hit(failed, f"{operation} needs int64 ids but gets {x.brief}")
 
 
 @rule("channel-mismatch", "error", fix="give the layer the channels that it expects")
-def convolution_gets_other_channels(failed: FailedStep) -> Iterator[Hit]:
+def convolution_gets_other_channels(failed: FailedModelStep) -> Iterator[Hit]:
     for operation, x in _operations(failed, CONVOLUTIONS):
         if len(operation.tensors) > 1 and (verdict := _channels(operation, x, operation.tensors[1].shape)):
             yield _hit(failed, f"{operation} expects {verdict[0]}", verdict[1])
@@ -149,7 +151,7 @@ def _channels(operation: OperationSeen, x: Value, weight: tuple[int, ...]) -> tu
     return message, f"{convert.get(needed, '')}set in_channels={x.shape[1]}"
 
 
-def _wrong_features(failed: FailedStep) -> Iterator[tuple[OperationSeen, int, str]]:
+def _wrong_features(failed: FailedModelStep) -> Iterator[tuple[OperationSeen, int, str]]:
     for operation, x in _operations(failed, {"linear"}):
         if len(operation.tensors) > 1 and x.shape[-1:] != (weight := operation.tensors[1]).shape[-1:]:
             got = x.shape[-1] if x.shape else 1
@@ -161,20 +163,20 @@ def _wrong_features(failed: FailedStep) -> Iterator[tuple[OperationSeen, int, st
 
 
 @rule("batch-axis", "error", fix="keep the batch axis, with flatten(1)")
-def linear_gets_another_batch_size(failed: FailedStep) -> Iterator[Hit]:
+def linear_gets_another_batch_size(failed: FailedModelStep) -> Iterator[Hit]:
     for operation, _, message in _wrong_features(failed):
         if rebatched := operation.lineages[0].rebatched:
             yield _hit(failed, f"{message}: {rebatched}")
 
 
 @rule("size-mismatch", "error", fix="resize or flatten the input to fit")
-def linear_gets_other_features(failed: FailedStep) -> Iterator[Hit]:
+def linear_gets_other_features(failed: FailedModelStep) -> Iterator[Hit]:
     for _, got, message in _wrong_features(failed):
         yield _hit(failed, message, f"resize or flatten the input to fit, or set in_features={got}")
 
 
 @rule("dtype-mismatch", "error", fix="convert the input to the dtype of the weights")
-def weights_have_another_dtype(failed: FailedStep) -> Iterator[Hit]:
+def weights_have_another_dtype(failed: FailedModelStep) -> Iterator[Hit]:
     for operation, x in _operations(failed, LAYERS - LOOKUPS | {"matmul", "__matmul__", "mm", "bmm", "addmm"}):
         weight, is_cast = operation.weight, operation.autocast and x.dtype in _AUTOCAST_DTYPES
         if weight is not None and weight.dtype != x.dtype and not is_cast:
@@ -183,7 +185,7 @@ def weights_have_another_dtype(failed: FailedStep) -> Iterator[Hit]:
 
 
 @rule("size-mismatch", "error", fix="change the input's size, or the model")
-def operation_cannot_take_the_size(failed: FailedStep) -> Iterator[Hit]:
+def operation_cannot_take_the_size(failed: FailedModelStep) -> Iterator[Hit]:
     operation = failed.failure.operation
     if operation is None or not operation.tensors or (operation.field is None and operation.name not in LAYERS):
         return
@@ -200,8 +202,8 @@ def operation_cannot_take_the_size(failed: FailedStep) -> Iterator[Hit]:
 
 
 @rule("batch-fields", "error", fix="have the dataset return the fields and types that the step takes")
-def batch_has_other_fields(failed: FailedStep) -> Iterator[Hit]:
-    step, error, text = failed.step, failed.failure.error, failed.failure.text
+def batch_has_other_fields(failed: FailedModelStep) -> Iterator[Hit]:
+    step, error, text = failed.model_step, failed.failure.error, failed.failure.text
     leaves = step.seen.leaves
     trains = list(step.train.typical[0].fields) if step.train and step.train.typical else []
     indexes_it = isinstance(error, (LookupError, TypeError)) and "batch[" in failed.failure.line
@@ -216,15 +218,15 @@ def batch_has_other_fields(failed: FailedStep) -> Iterator[Hit]:
 
 
 @rule("odd-batch", "error", fix="make the step work for such a batch, or keep it out of the data")
-def fails_on_an_unusual_batch(failed: FailedStep) -> Iterator[Hit]:
-    step = failed.step
+def fails_on_an_unusual_batch(failed: FailedModelStep) -> Iterator[Hit]:
+    step = failed.model_step
     if step.kind is not BatchKind.ORDINARY:
-        fix = f"prepare {step.scan.loader.name} as train is prepared" * (step.kind is BatchKind.OTHER_SPLIT)
+        fix = f"prepare {step.scan.loader.name} as train is prepared" if step.kind is BatchKind.OTHER_SPLIT else ""
         yield _hit(failed, f"the model takes an ordinary batch but fails on {step.title}: {_listed(failed)}", fix)
 
 
 @rule("step-fails", "error", fix="make the batch and the model fit each other; the note has the step's own error")
-def fails_on_an_ordinary_batch(failed: FailedStep) -> Iterator[Hit]:
+def fails_on_an_ordinary_batch(failed: FailedModelStep) -> Iterator[Hit]:
     """In a run, the exception itself says so."""
-    if failed.step.outside_a_run:
-        yield _hit(failed, f"the model's step fails on {failed.step.title}: {_listed(failed)}")
+    if failed.model_step.outside_a_run:
+        yield _hit(failed, f"the model's step fails on {failed.model_step.title}: {_listed(failed)}")

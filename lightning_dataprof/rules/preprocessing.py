@@ -134,9 +134,9 @@ def is_like_train(scan: Scan, train: Scan) -> bool:
     if scan.main is None or not train.typical or scan.loader.collate is not train.loader.collate:
         return False
     mine, theirs = ([(path, v.shape, v.dtype) for path, v in one.typical[0].fields.items()] for one in (scan, train))
-    if mine != theirs or other_constants(scan.traced, train.traced):
+    if mine != theirs or other_constants(scan.detailed, train.detailed):
         return False
-    return not other_scale(scan.main, scan.traced, train.traced)
+    return not other_scale(scan.main, scan.detailed, train.detailed)
 
 
 @rule(
@@ -167,8 +167,8 @@ def channels_in_another_order(comparison: Comparison) -> Iterator[Hit]:
 
 def _colours(scan: Scan) -> np.ndarray:
     """Each sample's three channel means, from before normalization."""
-    means = np.array([value.channel_means for value in scan.column(scan.main) if value.channel_means]).reshape(-1, 3)
-    for step in reversed(scan.traced[0].steps if scan.traced else []):
+    means = np.array([value.rgb_means for value in scan.column(scan.main) if value.rgb_means]).reshape(-1, 3)
+    for step in reversed(scan.detailed[0].steps if scan.detailed else []):
         if {len(step.mean), len(step.std)} <= {1, 3}:
             means = means * step.std + step.mean
     return means

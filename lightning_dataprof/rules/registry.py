@@ -9,14 +9,16 @@ of record it is asked about:
 | `FailedSample` | A sample whose read raised | observe/scan.py |
 | `StepCalls` | One transform, on several samples | observe/scan.py |
 | `Comparison` | Another split beside train | observe/scan.py |
-| `ModelStep` | One step of the model on one batch | observe/model.py |
-| `FailedStep` | A step of the model that raised | observe/model.py |
+| `ModelStep` | A trial, a split's first model step, or a doubtful later one | observe/model.py |
+| `FailedModelStep` | A step of the model that raised | observe/model.py |
+
+A few more, such as `BatchPeak` and `FailedHook`, stand beside the only rules that take them.
 
 For example:
 
     @rule("single-class", "warning", splits=["train"], fix="check how the labels are made")
     def single_class(scan: Scan) -> Iterator[Hit]:
-        for label in scan.fields(Role.LABEL):
+        for label in scan.fields_with(Role.LABEL):
             if len({value.lo for value in scan.column(label)}) == 1:
                 yield Hit(f"{scan.name(label)} is the same in every sample")
 """
@@ -93,6 +95,9 @@ def rule(
 ) -> Callable[[Find], Find]:
     """Register a rule. Several rules may share a code.
 
+    Rules are asked in the order in which they stand, and their files in alphabetical order. For a record whose class
+    has `one_cause`, the first rule that finds something is the last to be asked.
+
     Args:
         code: A readable name, which `ignore` takes. Each has an entry in docs/findings.md.
         severity: "error" only if the run would crash; "warning" for a judgement about values.
@@ -102,10 +107,15 @@ def rule(
             warning. Pass 0 if one sample proves the point.
         follows_from: Codes beside which this finding says nothing new.
     """
-    fewest = needs if needs is not None else FEWEST_SAMPLES * (severity == "warning")
+    if unknown := set(splits) - set(SPLITS):
+        raise ValueError(f"the rule {code} is for {unknown}, but the splits are {SPLITS}")
+    usual = FEWEST_SAMPLES if severity == "warning" else 0
+    fewest = usual if needs is None else needs
 
     def register(find: Find) -> Find:
         record_type = next(iter(typing.get_type_hints(find).values()))
+        if not issubclass(record_type, Record):
+            raise TypeError(f"the rule {find.__name__} must take a Record, such as Scan, not {record_type.__name__}")
         RULES[record_type].append(Rule(code, severity, fix, splits, fewest, frozenset(follows_from), find))
         CODES.add(code)
         return find

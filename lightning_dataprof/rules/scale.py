@@ -22,6 +22,8 @@ _CLEARLY_NEGATIVE = -0.5
 _WIDENED = 1.5  # times the std; normalizing once already makes the values at least this much wider
 _FAR_OFF = 10  # stds between the step's mean and its input's
 _DIVIDED = 100  # a step that shrinks its input this many times has divided it by 255
+_SPREADS_OFF, _FAR_BELOW = 1.5, 10  # of the input's own stds; times by which the step's mean is too small
+_FULL_SCALES, _OVERSHOOT = (255, 1023, 4095, 65535), 1.15  # of 8, 10, 12 and 16 bits; times, after resizing
 _OFFER = ", or use AutoNormalize()"
 
 
@@ -77,7 +79,7 @@ def given_raw_pixels(calls: StepCalls) -> Iterator[Hit]:
         step, got = normalizer.step, normalizer.got
         if not (normalizer.is_for_unit_range and got.lo >= 0 and got.hi > ABOVE_UNIT and got.mean > _BYTE_MEAN):
             continue
-        full = 255 if got.hi < 300 else 65535  # bytes may overshoot after resizing
+        full = next((top for top in _FULL_SCALES if got.hi <= _OVERSHOOT * top), _FULL_SCALES[-1])
         converter = next((other for other in step.lineage() if other.got.dtype != other.gave.dtype), step.previous)
         message = f"{normalizer} expects values in 0..1 but gets {got.span}"
         message += f": {converter} did not rescale them from 0..{full}" if converter else ""
@@ -119,7 +121,7 @@ def has_constants_of_other_data(calls: StepCalls) -> Iterator[Hit]:
     for normalizer in _Normalizer.of(calls):
         got, distance = normalizer.got, abs(normalizer.got.mean - normalizer.mean)
         only_scales = normalizer.mean == 0 and normalizer.std >= 1
-        unlike_its_input = distance > _WIDENED * got.std or normalizer.mean < got.mean / _FAR_OFF
+        unlike_its_input = distance > _SPREADS_OFF * got.std or normalizer.mean < got.mean / _FAR_BELOW
         if got.chw and not only_scales and distance > _FAR_OFF * abs(normalizer.std) and unlike_its_input:
             message = f"{normalizer} does not fit its input, whose mean is {got.mean:.3g} and std {got.std:.3g}"
             yield Hit(f"{message}: they are on different scales", note=in_and_out(calls))

@@ -83,7 +83,7 @@ _SAMPLES_PER_CLASS = 10  # in train, before a class that is not among them count
 def has_labels_unseen_in_train(comparison: Comparison) -> Iterator[Hit]:
     """Only for a field that the model's loss takes as classes; elsewhere, disjoint classes are often the point."""
     scan, train = comparison.scan, comparison.train
-    for path in (path for path in scan.fields(Role.LABEL) if path in scan.used_as):
+    for path in (path for path in scan.fields_with(Role.LABEL) if path in scan.used_as):
         own, trained = ([value.lo for value in one.column(path)] for one in (scan, train))
         classes = set(trained)
         unseen = [label for label in own if label not in classes]
@@ -100,7 +100,7 @@ def unshuffled_labels(scan: Scan) -> Iterator[Hit]:
     if not (loader.in_order and isinstance(loader.reachable, range)) or scan.setting.overfitting:
         return
     ordered = sorted(scan.good, key=lambda sample: sample.index)
-    for path in scan.fields(Role.LABEL):
+    for path in scan.fields_with(Role.LABEL):
         labels = [value.lo for value in scan.column(path, ordered)]
         counts, runs = sorted(Counter(labels).values()), 1 + np.count_nonzero(np.diff(labels))
         is_sorted = len(counts) > 1 and runs <= len(counts) * len(loader.parts) and counts[-2] >= _SHORTEST_RUN
@@ -144,8 +144,8 @@ def eval_augmented(comparison: Comparison) -> Iterator[Hit]:
     )
     if not own or not _varies_at_random(scan):
         return
-    steps = scan.traced[0].steps
-    has_views = len(scan.fields(Role.IMAGE)) != 1 or len({step.identity for step in steps}) < len(steps)
+    steps = scan.detailed[0].steps
+    has_views = len(scan.fields_with(Role.IMAGE)) != 1 or len({step.identity for step in steps}) < len(steps)
     is_repeated = len({sample.content for sample in scan.good}) < _MOSTLY_DISTINCT * len(scan.good)
     is_inherited = own == trained if scan.split == "test" else own <= trained
     severity: Severity = "warning" if is_inherited and not has_views and not is_repeated else "note"
@@ -154,10 +154,10 @@ def eval_augmented(comparison: Comparison) -> Iterator[Hit]:
 
 
 def _varies_at_random(scan: Scan) -> bool:
-    read_twice = [sample.varies for sample in scan.traced if sample.varies is not None]
+    read_twice = [sample.varies for sample in scan.detailed if sample.varies is not None]
     if read_twice:
         return any(scan.main in varies for varies in read_twice)
-    steps = [step for sample in scan.traced for step in sample.steps if step.augmentation]
+    steps = [step for sample in scan.detailed for step in sample.steps if step.augmentation]
     seeded_alike = len({step.random_state for step in steps}) == 1
     return not seeded_alike and any(step.got.digest != step.gave.digest for step in steps)
 

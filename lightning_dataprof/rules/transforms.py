@@ -151,7 +151,7 @@ def makes_three_channels_of_one(calls: StepCalls) -> Iterator[Hit]:
 )
 def changes_stored_data(scan: Scan) -> Iterator[Hit]:
     copied_each_epoch = scan.loader.workers and not scan.loader.source.persistent_workers
-    for sample in scan.traced:
+    for sample in scan.detailed:
         if sample.overwritten_by and not copied_each_epoch:
             message = f"{sample.overwritten_by} works in place on the stored data, so every read changes it again"
             yield Hit(message, scan.place().at(sample))
@@ -159,7 +159,7 @@ def changes_stored_data(scan: Scan) -> Iterator[Hit]:
 
 def _made_from_stored(scan: Scan) -> Iterator[tuple[Place, str, Value, Value]]:
     """Each row that a dataset holds for a sample, beside each value that its `__getitem__` may have made of it."""
-    for sample in scan.traced:
+    for sample in scan.detailed:
         first = sample.steps[0] if sample.steps else None
         made = [*first.inputs.values(), first.gave] if first else list(sample.fields.values())
         for name, row in sample.stored.items():

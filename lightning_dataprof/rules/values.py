@@ -38,12 +38,12 @@ SAME_SCALE_FIX = "give them the same conversion and normalization as the rest"
 @rule("non-finite", "warning", needs=0, fix=NON_FINITE_FIX)
 def holds_nan(scan: Scan) -> Iterator[Hit]:
     """NaN may be masked on purpose, so where a model is at hand, only its reaction makes this a warning."""
-    holders: defaultdict[FieldPath, list[Sample]] = defaultdict(list)
+    affected: defaultdict[FieldPath, list[Sample]] = defaultdict(list)
     for sample in scan.good:
         for path, value in sample.fields.items():
             if value.nonfinite:
-                holders[path].append(sample)
-    for path, samples in list(holders.items())[:_MOST_FIELDS_NAMED]:
+                affected[path].append(sample)
+    for path, samples in list(affected.items())[:_MOST_FIELDS_NAMED]:
         is_sure = path == scan.main and not scan.setting.with_model
         yield replace(non_finite_hit(scan, path, samples), severity="warning" if is_sure else "note")
 
@@ -64,13 +64,13 @@ def non_finite_hit(scan: Scan, path: FieldPath, samples: list[Sample]) -> Hit:
     follows_from=["step-clips", "normalize-scale", "file-mode"],
 )
 def all_pictures_alike(scan: Scan) -> Iterator[Hit]:
-    pictures, values = scan.fields(Role.IMAGE) + scan.fields(Role.MASK), scan.column(scan.main)
+    pictures, values = scan.fields_with(Role.IMAGE) + scan.fields_with(Role.MASK), scan.column(scan.main)
     if scan.main is None or scan.main not in pictures or len(values) < _FEWEST_PICTURES or not scan.is_spread:
         return
     most_distinct = max(1, len(values) // _ODD_ONE_IN)
     if any(len({value.digest for value in scan.column(path)}) > most_distinct for path in pictures):
         return
-    sample = (scan.traced or scan.good)[0]
+    sample = (scan.detailed or scan.good)[0]
     what = f"{scan.name(scan.main)} is {{}} in nearly all of the {len(values):,} samples read"
     if values[0].lo != values[0].hi:
         yield Hit(what.replace("{}", "identical"), scan.place().at(sample))
@@ -81,7 +81,7 @@ def all_pictures_alike(scan: Scan) -> Iterator[Hit]:
         message += f"; {wiper.name} turns {wiper.got.dtype} {wiper.got.span} into that"
     elif sample.steps and (stored := sample.steps[0].got).lo == stored.hi:
         message += f"; the stored {stored.dtype} data is all {stored.lo:g} already"
-    severity: Severity = "note" if scan.main and not sample.steps else "warning"  # placeholders, as in a smoke test
+    severity: Severity = "note" if scan.main and not sample.steps else "warning"  # placeaffected, as in a smoke test
     fix = "look for a cast to integers, or clipping, that wipes values out"
     yield Hit(message, scan.place().at(sample, wiper), fix, severity)
 
@@ -156,8 +156,13 @@ def samples_on_another_scale(scan: Scan) -> Iterator[Hit]:
     if apart and above.peak > ABOVE_UNIT and not only_dark and not _is_spike(above):
         message = f"{scan.name(path)} is on another scale here: {odd[0].fields[path].span}"
         marks_gaps = above.lo < _NO_DATA_MARK and above.hi < SCALE_GAP * below.peak
-        fix = f"if {above.lo:.4g} marks missing data, mask or fill it; AutoNormalize takes it as nodata=" * marks_gaps
-        yield Hit(f"{message}, where the rest lie in {usual.span}", scan.place().at(odd[0]), fix, samples=odd)
+        fix = f"if {above.lo:.4g} marks missing data, mask or fill it; AutoNormalize takes it as nodata="
+        yield Hit(
+            f"{message}, where the rest lie in {usual.span}",
+            scan.place().at(odd[0]),
+            fix if marks_gaps else "",
+            samples=odd,
+        )
 
 
 def _is_spike(value: Value) -> bool:

@@ -20,11 +20,11 @@ from ..rules.statistics import Computed
 from .axes import Axis
 from .indexed import IndexedPass
 from .job import Estimate, Job, Obstructed
-from .normalize import check_tolerance, has_unfilled
+from .normalize import check_tolerance, find_normalizers, has_unfilled
 from .result import Stats, unavailable
 from .shortcuts import in_memory
 from .stream import read_stream
-from .survey import NeedsAugmentations
+from .survey import NeedsAugmentations, names_reached
 
 _PIN = "pin the values: AutoNormalize(stats=Stats(mean, std))"
 
@@ -58,14 +58,13 @@ def compute_stats(
     check_tolerance(tolerance)
     loader = Loader.of(data)
     settings: Any = {"field": field, "channel_axis": channel_axis, "nodata": nodata, "tolerance": tolerance}
-    job, unfilled = Job(loader, max_samples=max_samples, trusted=True, workers=workers, **settings), has_unfilled(data)
-    job = in_first_venue(job, unfilled)
+    job = in_first_venue(Job(loader, max_samples=max_samples, trusted=True, workers=workers, **settings))
     while True:
         try:
-            stats = estimate(replace(job, indices=split_of(job.loader))).stats()
+            stats = estimate(_up_to_an_unfilled_step(replace(job, indices=split_of(job.loader)))).stats()
             break
         except Obstructed as obstruction:
-            job = in_next_venue(job, obstruction.obstacle, unfilled)
+            job = in_next_venue(job, obstruction.obstacle)
     for finding in judge([Computed("statistics", stats.std)], Log()):
         warnings.warn(str(finding), DataProfWarning, stacklevel=2)
     return stats
@@ -93,32 +92,38 @@ def split_of(loader: Loader) -> Indices:
     return indices
 
 
-def in_first_venue(job: Job, unfilled: bool = False) -> Job:
+def _up_to_an_unfilled_step(job: Job) -> Job:
+    """Where a dataset could keep what an unfilled AutoNormalize passes on, what reaches that step is measured."""
+    ends_there = job.keeps_samples or job.loader.venue is not Venue.SEALED
+    if not ends_there or job.loader.stream or not has_unfilled(job.uses):
+        return job
+    unfilled = {step.name for step in find_normalizers(job.uses) if step.stats is None}
+    name = next((name for name in names_reached(job) if name in unfilled), None)
+    if name is not None and job.field is not None:
+        raise _refused(job, "field= would have to be read past an AutoNormalize that has no statistics")
+    return job if name is None else replace(job, name=name, visits=1)
+
+
+def in_first_venue(job: Job) -> Job:
     loader = job.loader
     if _runs_none_of_the_users_code(job) or _is_given_to_be_used_up(job):
         return replace(job, loader=replace(loader, venue=Venue.COPY, may_write=loader.stream))  # and needs no copy
     try:
-        return _allowed(replace(job, loader=venue.first_venue(loader, unfilled)))
+        return replace(job, loader=venue.first_venue(loader))
     except venue.Unreadable as refusal:
         raise _refused(job, str(refusal)) from refusal
 
 
-def in_next_venue(job: Job, obstacle: Lost, unfilled: bool = False) -> Job:
+def in_next_venue(job: Job, obstacle: Lost) -> Job:
     """Raises `DataProfError` if there is none in which reading would do no harm."""
-    if obstacle.unnormalized and not (job.keeps_samples or unfilled or job.loader.stream):
+    if obstacle.unnormalized and not (job.keeps_samples or job.loader.stream):
         return replace(job, keeps_samples=True)  # each read then ends at the AutoNormalize
     if obstacle.effect and job.loader.stream and not job.trusted:
         raise _refused(job, f"{obstacle.detail}, so reading the stream could use it up")
     try:
-        return _allowed(replace(job, loader=venue.next_venue(job.loader, obstacle, unfilled)))
+        return replace(job, loader=venue.next_venue(job.loader, obstacle))
     except venue.Unreadable as refusal:
         raise _refused(job, str(refusal)) from refusal
-
-
-def _allowed(job: Job) -> Job:
-    if job.loader.stream and job.loader.may_write and not job.trusted:
-        raise venue.Unreadable("the stream holds a file that is open for writing, so reading could use it up")
-    return job
 
 
 def _refused(job: Job, reason: str) -> Exception:

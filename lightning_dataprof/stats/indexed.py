@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..observe.child import PATIENCE, Lost
+from ..observe.child import LONGEST_WAIT, Lost
 from ..observe.datasets import as_indices, shuffled, take
 from .cache import CacheEntry
 from .job import Estimate, Job
@@ -118,7 +118,9 @@ class IndexedPass:
                     yield from pool.map(self._chunk, numbers[start : start + 4 * _CHUNKS_PER_ROUND])
             return
         readers = min(readers, math.ceil(seconds * len(job.indices) / _WORTH_A_READER))
-        yield from job.run(self._chunk, numbers, readers=readers, patience=PATIENCE + _SLOWER_THAN_SURVEYED * seconds)
+        yield from job.run(
+            self._chunk, numbers, readers=readers, patience=LONGEST_WAIT + _SLOWER_THAN_SURVEYED * seconds
+        )
 
     def _all_chunks(self) -> Generator[Any]:
         count, ranks = math.ceil(len(self.job.indices) / self.size), self.job.ranks

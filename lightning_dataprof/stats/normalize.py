@@ -149,7 +149,7 @@ def has_unfilled(*roots: object) -> bool:
 def pass_unfilled(step: AutoNormalize, value: Any) -> Any:
     if step.stats is not None:
         return step.normalize(value)
-    file_guard.mark_unnormalized()
+    file_guard.before_passing_unnormalized()
     floating = value * 1.0  # as later steps expect
     return tv_tensors.wrap(floating, like=value) if isinstance(value, tv_tensors.TVTensor) else floating
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from ..findings import DataProfError, Gap, Log, Why
-from ..observe.loader import Loader
+from ..observe.loader import Loader, Venue
 from ..observe.machine import ALONE, Ranks
 from ..rules import judge
 from ..rules.statistics import Computed, Kept
@@ -33,6 +33,13 @@ class PastLoader(Protocol):
     @property
     def holders(self) -> tuple[object, ...]: ...
     def downstream(self, loader: Loader) -> Downstream | None: ...
+
+
+class NothingPastLoader:
+    holders = ()
+
+    def downstream(self, loader: Loader) -> None:
+        return None
 
 
 class Statistics:
@@ -79,6 +86,19 @@ class Statistics:
                 for name in _names_reached_anyhow(loader):
                     if name in unfilled:
                         raise unfilled[name].unfilled_error()
+
+
+@contextlib.contextmanager
+def filled_for_a_while(loader: Loader) -> Iterator[None]:
+    """With the statistics that a run would compute, so that what a dataset keeps meanwhile is right."""
+    steps = find_normalizers(loader.uses)
+    before = [step.stats for step in steps]
+    try:
+        Statistics(Log(), NothingPastLoader()).fill([loader])
+        yield
+    finally:
+        for step, stats in zip(steps, before):
+            step.stats = stats
 
 
 def _names_reached_anyhow(loader: Loader) -> list[str]:
@@ -168,7 +188,8 @@ class _Fitting:
         jobs = (self._reaching_past(Job(loader)) for loader in loaders)
         self.jobs = {job.loader.number: job for job in jobs if find_normalizers(job.uses)}
         self.trained = find_normalizers([job.uses for job in self.jobs.values()])
-        self.wanted = {step.name for step in self.trained} - pinned_in(steps).keys()
+        self.done = set(pinned_in(steps))
+        self.wanted = {step.name for step in self.trained} - self.done
 
     def complete(self) -> None:
         has_all = self.wanted <= self.saved.keys()
@@ -209,20 +230,27 @@ class _Fitting:
             return list(map(names_reached, self.jobs.values()))
 
         # Every rank looks at the same few samples, which two must not write to a cache at once.
-        reached = _together(self.ranks, look, in_turn=any(job.loader.may_write for job in self.jobs.values()))[0]
-        pinned = pinned_in(self.steps)
-        for name in dict.fromkeys(name for names in reached for name in names if name not in pinned):
-            step = next((step for step in self.trained if step.name == name), None)
-            if step is None:
-                raise unavailable("an AutoNormalize is made anew for each sample", "make it once, in __init__ or setup")
-            options: Any = {key: getattr(step, key) for key in ("name", "channel_axis", "nodata", "tolerance")}
-            jobs = [
-                replace(job, visits=names[name], **options)
-                for job, names in zip(self.jobs.values(), reached)
-                if name in names
-            ]
-            self._fit_one(name, jobs)
-            give(self.steps, self.saved)  # a later name in the same chain depends on this one
+        in_turn = any(job.loader.may_write for job in self.jobs.values())
+        while True:
+            reached = _together(self.ranks, look, in_turn)[0]
+            new = [name for name in dict.fromkeys(name for names in reached for name in names) if name not in self.done]
+            for name in new:
+                self._fit_one(name, self._jobs_for(name, reached))
+                self.done.add(name)
+                give(self.steps, self.saved)  # a later name in the same chain depends on this one
+            saw_whole_samples = all(
+                job.loader.venue is Venue.SEALED and not job.keeps_samples for job in self.jobs.values()
+            )
+            if saw_whole_samples or not new:
+                return
+
+    def _jobs_for(self, name: str, reached: list[dict[str, int]]) -> list[Job]:
+        step = next((step for step in self.trained if step.name == name), None)
+        if step is None:
+            raise unavailable("an AutoNormalize is made anew for each sample", "make it once, in __init__ or setup")
+        options: Any = {key: getattr(step, key) for key in ("name", "channel_axis", "nodata", "tolerance")}
+        pairs = zip(self.jobs.values(), reached)
+        return [replace(job, visits=names[name], **options) for job, names in pairs if name in names]
 
     def _fit_one(self, name: str, jobs: list[Job]) -> None:
         log = self.owner.log

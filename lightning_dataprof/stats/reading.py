@@ -17,6 +17,7 @@ from ..findings import DataProfError, Finding
 from ..observe import file_guard
 from ..observe.child import heartbeat
 from ..observe.fields import FieldPath, fields, find_field
+from ..observe.file_guard import ReadEnds
 from ..observe.generators import generators_in, reseed
 from ..observe.libraries import find_augmentations, switched_off
 from ..observe.messages import comes_from_forking
@@ -26,7 +27,7 @@ from ..observe.values import as_array, describe
 from .axes import resolve_axis
 from .job import Job
 from .moments import Rows
-from .normalize import AutoNormalize, find_normalizers, pass_unfilled, sample_kind, tapped
+from .normalize import AutoNormalize, pass_unfilled, sample_kind, tapped
 from .result import unavailable
 
 EVERY_NAME = "*"
@@ -37,10 +38,6 @@ class SampleError(Exception):
     def __init__(self, index: int, error: BaseException) -> None:
         super().__init__(index, error)
         self.index, self.error = index, error
-
-
-class _Reached(BaseException):
-    """Ends a read once all that is wanted has been seen. It is raised only where no `except` would catch it."""
 
 
 @dataclass
@@ -70,7 +67,6 @@ class PlainReader:
         self._generators = generators_in(job.uses)
         self._visits: list[Visit] = []
         self._outputs: list[tuple[str, Any]] = []
-        self._names = {step.name for step in find_normalizers(job.uses) if not step.pinned}
         self._has_all = False  # that is wanted of the sample being made
         self._batched_past_loader: bool | None = None
         wraps_a_dataloader = any(isinstance(node, DataLoader) for node in walk(job.loader.source))
@@ -92,22 +88,13 @@ class PlainReader:
         if self.job.name in (EVERY_NAME, step.name) and not self._has_all:
             chained = any(value is output and name == step.name for name, output in self._outputs)
             self._visits.append(visit := Visit(step.name, id(step), value, chained))
-            self._has_all = self._is_last_visit()
-            if self._has_all and not self.loader.stream and not would_be_caught(_Reached):
-                raise _Reached
-            visit.value = (
-                value.copy() if isinstance(value, np.ndarray) else value.clone()
-            )  # later steps may work in place
+            self._has_all = len(self._visits) == self.job.visits or (self.job.keeps_samples and step.stats is None)
+            if self._has_all and not self.loader.stream and not would_be_caught(ReadEnds):
+                raise ReadEnds
+            visit.value = value.copy() if isinstance(value, np.ndarray) else value.clone()  # later steps may change it
         output = pass_unfilled(step, value)
         self._outputs.append((step.name, output))
         return output
-
-    def _is_last_visit(self) -> bool:
-        if self.job.name != EVERY_NAME:
-            return len(self._visits) == self.job.visits
-        # Counting the visits needs the whole sample, which a dataset that keeps its samples must not get to finish.
-        must_end = self.job.keeps_samples or self.loader.may_write
-        return must_end and self._names <= {visit.name for visit in self._visits}
 
     def attempt(self, read: Callable[[Any], list[Any]], index: int, make: Callable[[], Any]) -> list[Any]:
         heartbeat(index)
@@ -141,7 +128,7 @@ class PlainReader:
         self._visits, self._outputs, self._has_all = [], [], False
         try:
             return self._visits, work()
-        except _Reached:
+        except ReadEnds:
             file_guard.ended_early()
             return self._visits, None
         except Exception as error:

@@ -15,19 +15,18 @@ import numpy as np
 from ..findings import DataProfError, Finding, Log
 from ..observe.ahead import read_one
 from ..observe.child import Ending, Lost, in_child, portable
-from ..observe.copies import copy_of
 from ..observe.datasets import Indices, take
 from ..observe.libraries import find_augmentations
 from ..observe.loader import Loader, Venue
 from ..observe.messages import comes_from_forking
 from ..observe.scan import FailedSample, unread
 from ..observe.stack import user_line
-from ..observe.venue import is_obstacle
+from ..observe.venue import afresh, is_obstacle
 from ..rules import judge
 from ..words import error_text
 from .job import Job, Obstructed
 from .moments import Rows
-from .normalize import has_unfilled, pass_unfilled, tapped
+from .normalize import pass_unfilled, tapped
 from .reading import EVERY_NAME, PlainReader, SampleError
 from .result import unavailable
 
@@ -104,10 +103,11 @@ class _Seen(NamedTuple):
 
 
 def names_reached(job: Job) -> dict[str, int]:
-    """The AutoNormalize names that samples reach, in order, with how often one sample does; 0 if that varies."""
-    job = replace(job, name=EVERY_NAME, augmented=True)
-    if job.loader.is_a_copy:  # which must not keep these samples for the real pass
-        job = replace(job, loader=replace(job.loader, source=copy_of(job.loader.source)))
+    """The AutoNormalize names that samples reach, in order, with how often one sample does; 0 if that varies.
+
+    Outside a sealed child a read ends at the first unfilled one, so ask again once that is filled.
+    """
+    job = replace(job, loader=afresh(job.loader), name=EVERY_NAME, augmented=True)
     reader, loader = PlainReader(job), job.loader
     firsts = [] if loader.stream else [part.outer[:1] for part in loader.layout.parts(job.indices)[:_PARTS_SURVEYED]]
     chosen = np.concatenate([surveyed(job.indices), *firsts])
@@ -141,9 +141,9 @@ def explain(job: Job, trouble: Lost | SampleError) -> Exception:
         return DataProfError([replace(error.findings[0], place=place)])
     if loader.venue is not Venue.COPY and comes_from_forking(error):
         return Obstructed(Lost(Ending.STRANDED, error_text(error)), loader.number)
-    if not loader.stream and not (loader.may_write and has_unfilled(job.uses)):
+    if not loader.stream:
         with tapped(pass_unfilled):
-            scan = read_one(loader, trouble.index)
+            scan = read_one(afresh(loader), trouble.index)
         if scan.obstacle is not None and not scan.obstacle.unnormalized:
             return Obstructed(scan.obstacle, loader.number)
         if findings := judge((record for record in scan.records() if isinstance(record, FailedSample)), Log()):

@@ -3,7 +3,8 @@
 1. `attach` puts the patches on.
 2. `_on_request`: Lightning asks for a split's loaders. They are inspected, and handed on inside a `Batches`.
 3. `_on_first_fetch`: the start hooks have run, and that split's first batch is next.
-4. Batches flow through batches.py and, under the callback, profile.py.
+4. Batches flow through batches.py. Under the callback, profile.py then times each one, and has model_checker.py check
+   it against the model.
 5. `_on_teardown`: the run has ended, one way or another.
 """
 
@@ -22,8 +23,8 @@ from lightning.pytorch import Trainer
 from ..findings import DataProfError, DataProfWarning, Gap, Why
 from ..inspection import Inspection, Options
 from ..observe.generators import RandomState
+from ..observe.holdings import can_change
 from ..observe.loader import Loader
-from ..observe.sample import DETAILED
 from ..observe.scan import Setting
 from ..report.report import Report
 from ..stats.ownership import Saved
@@ -31,6 +32,7 @@ from ..stats.result import unavailable
 from ..words import error_text
 from . import hooks
 from .batches import Batches
+from .model_checker import ModelChecker
 from .profile import Profile
 from .ranks import Peers, roll_call
 from .requests import EarlyRequest, failed_hook, loaders_in
@@ -88,9 +90,10 @@ class Attachment:
             split: Batches(split, self.inspection, self.peers, self._on_first_fetch, hooks.step_fetches(model, split))
             for split in self.splits
         }
-        self.profile = (
-            Profile(trainer, self.inspection, self.stepper, self.batches, owner, verbose) if with_profile else None
-        )
+        self.profile: Profile | None = None
+        if with_profile:
+            checker = ModelChecker(trainer, self.inspection, self.stepper)
+            self.profile = Profile(trainer, self.inspection, checker, self.batches, owner, verbose)
         self._requests: dict[str, Callable[[], Any]] = {}  # Lightning's own
         self._inspected: set[str] = set()
         self._early: EarlyRequest | None = None
@@ -120,7 +123,7 @@ class Attachment:
         """The user's hook is called here, once, just as Lightning would call it."""
         loaders: list[Loader] = []
         try:
-            random_state = None if self._inspected else RandomState()
+            random_state = RandomState()
             returned = self._call_hook(split, request)
             with self.log.protect(f"inspecting the {split} loader"):
                 loaders = loaders_in(split, returned, self.trainer)
@@ -141,35 +144,37 @@ class Attachment:
 
     def _explain_hook(self, split: str, error: Exception) -> None:
         with self.log.protect(f"explaining why {split}_dataloader() failed"):
-            self.inspection.judge([failed_hook(split, error)])
+            self.inspection.judge_and_log([failed_hook(split, error)])
         self.log.tell()
 
-    def _inspect(self, loaders: list[Loader], split: str, random_state: RandomState | None) -> None:
-        inspection = self.inspection
+    def _inspect(self, loaders: list[Loader], split: str, random_state: RandomState) -> None:
         if split in self._inspected:  # reloaded; the hook may have made new transforms
-            return inspection.fill_statistics(loaders)
-        if random_state is not None:
-            self._on_first_request()
-            if split == "val" and "train" in self.splits:
-                loaders = self._training_loaders_if_needed(loaders, random_state) + loaders
-            if "train" not in {loader.split for loader in loaders}:
-                inspection.fill_statistics([])
-                inspection.glimpse_training_data(DETAILED if "train" in self.splits else None)
+            return self.inspection.fill_statistics(loaders)
+        if not self._inspected:
+            loaders = self._on_first_request(split, loaders, random_state)
         self._inspected |= {split, *(loader.split for loader in loaders)}
         for loader in loaders:
-            loader.unfinished = self._has_start_hooks(loader.split) or self._has_start_hooks(
-                self.splits[0], unless_sanity=True
-            )
+            self._note_hooks_around(loader)
         to_come = [one for one in self.splits if one not in self._inspected and hooks.will_request(self.trainer, one)]
         try:
-            inspection.before_use(loaders, to_come)
+            self.inspection.before_use(loaders, to_come)
         finally:
             self.weights.lend()
 
-    def _on_first_request(self) -> None:
+    def _on_first_request(self, split: str, loaders: list[Loader], random_state: RandomState) -> list[Loader]:
+        """Returns the loaders to inspect now."""
         self.inspection.ranks = self._roll_call()
         self.peers.join(self.inspection.ranks)
         self.weights.start(trains="train" in self.splits)
+        if split == "train":
+            return loaders
+        if "train" not in self.splits:
+            self.inspection.compare_with_held_training_data()
+        elif training := self._training_loaders_if_needed(loaders, random_state):
+            return training + loaders
+        elif loaders:
+            self.inspection.preview_training_data()
+        return loaders
 
     def _training_loaders_if_needed(self, val: list[Loader], random_state: RandomState) -> list[Loader]:
         """A sanity check comes before training, and its AutoNormalize needs the training data's statistics.
@@ -187,19 +192,31 @@ class Attachment:
             raise unavailable(message, "mend it, or pin the values with stats=") from error
         return loaders_in("train", self._early.returned, self.trainer)
 
-    def _has_start_hooks(self, split: str, unless_sanity: bool = False) -> bool:
-        if unless_sanity and self.trainer.sanity_checking:
-            return False
-        names = [hooks.hook_name(split, "start"), hooks.hook_name(split, "epoch_start")]
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            names.append("on_fit_start")  # `estimated_stepping_batches` asks for loaders before it
+    def _note_hooks_around(self, loader: Loader) -> None:
+        """The user's hooks may change the dataset between now and its first batch, or while it is read."""
+        names, owners = (
+            hooks.start_hooks(loader.split),
+            [self.trainer.lightning_module, *hooks.callbacks_of(self.trainer)],
+        )
+        if "train" in self.splits and not self.trainer.sanity_checking:
+            # `estimated_stepping_batches` asks for loaders even before `on_fit_start`.
+            names += ["on_fit_start", *hooks.start_hooks("train")]
+        loader.unfinished = self._user_wrote(names)
+        loader.will_change = loader.unfinished and can_change(owners, names, loader)
+        during = [
+            hooks.STEP_HOOKS[loader.split],
+            *(hooks.hook_name(loader.split, f"batch_{end}") for end in ("start", "end")),
+        ]
+        loader.grows = can_change(owners, during, loader)
+
+    def _user_wrote(self, names: list[str]) -> bool:
         return hooks.owner_of([self.trainer.lightning_module, *hooks.callbacks_of(self.trainer)], *names) is not None
 
     def _on_first_fetch(self, split: str) -> None:
         with self.log.protect("looking again after the start hooks"):
             self.inspection.look_again(split, certain=True)
             if split == "train":  # validation's own hooks run only after an epoch, which is too long to wait
-                self.inspection.look_again("val", certain=not self._has_start_hooks("val", unless_sanity=True))
+                self.inspection.look_again("val", certain=not self._user_wrote(hooks.start_hooks("val")))
         if self.profile is not None and split == self.splits[0]:
             self.profile.announce()
 

@@ -38,8 +38,8 @@ class Batch:
     was_transferred: bool = False
 
 
-class Timer(Protocol):
-    """Is told how long the loaders take."""
+class Listener(Protocol):
+    """Under the callback: takes each batch over once it is fetched. See profile.py."""
 
     def off_the_clock(self) -> contextlib.AbstractContextManager[None]: ...
     def epoch_starts(self) -> None: ...
@@ -53,7 +53,7 @@ class Batches:
     ) -> None:
         self.split, self.inspection, self.log, self.peers = split, inspection, inspection.log, peers
         self.in_step = in_step  # the user's step does the fetching, so nothing of ours may be raised from a fetch
-        self.timer: Timer | None = None
+        self.listener: Listener | None = None
         self.lanes: list[Lane] = []
         self._on_first_fetch: Callable[[str], None] | None = on_first_fetch
         self._attached = contextlib.ExitStack()
@@ -80,27 +80,29 @@ class Batches:
             return combined
         return returned
 
-    def finish(self) -> None:
+    def finish(self, epoch_ended: bool = False) -> None:
         """Judge what has been seen of loaders that ended before their watch did."""
         for lane in self.lanes:
             with self.log.protect(f"judging the run's own reads of {lane.loader.name} samples"):
-                lane.collect(at_end=True)
+                lane.collect(at_end=True, epoch_ended=epoch_ended)
 
     def detach(self) -> None:
         self._attached.close()
 
     def start(self, combined: Any, start: Callable[[], Any]) -> None:
         """An epoch begins."""
+        if self.lanes and not self._unstarted and self._on_first_fetch is None:  # this is not its first epoch
+            self.finish()
         self.log.tell()
         self._unstarted, self._number = set(range(len(self.lanes))), 0
-        if self.timer is not None:
-            self.timer.epoch_starts()
+        if self.listener is not None:
+            self.listener.epoch_starts()
         with self._starting(combined):
             began = time.perf_counter()
             start()
             seconds = time.perf_counter() - began
-        if self.timer is not None and any(loader.workers for lane in self.lanes for loader in lane.loaders):
-            self.timer.workers_started(seconds)
+        if self.listener is not None and any(loader.workers for lane in self.lanes for loader in lane.loaders):
+            self.listener.workers_started(seconds)
 
     def fetch(self, combined: Any, fetch: Callable[[Any], tuple[Any, int, int]]) -> tuple[Any, int, int]:
         if self._on_first_fetch is not None:
@@ -114,7 +116,7 @@ class Batches:
             )
         except StopIteration:
             with self._off_the_clock():
-                self.finish()
+                self.finish(epoch_ended=True)
             raise
         except Exception as error:
             self._explain(error)
@@ -125,8 +127,8 @@ class Batches:
         self._unstarted.discard(number)
         if lane.is_looked_at:
             self._look_at(batch)
-        if self.timer is not None:
-            self.timer.fetched(batch, began)
+        if self.listener is not None:
+            self.listener.fetched(batch, began)
         if lane.watches and lane.is_tracing:
             with self._off_the_clock(), self.log.protect(f"judging the run's own reads of {lane.loader.name} samples"):
                 lane.collect()
@@ -182,14 +184,11 @@ class Batches:
         begun = [lane for lane in self.lanes[self._number :] if lane.has_begun]
         with self.log.protect("explaining a failed loader"):
             (begun[-1] if begun else self.lanes[self._number]).explain(error)
-        try:
-            if not self.in_step:
-                self.log.tell()
-        except DataProfError as explained:
-            raise explained from error
+        if not self.in_step:
+            self.log.tell_in_place_of(error)
 
     def _off_the_clock(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if self.timer is None else self.timer.off_the_clock()
+        return contextlib.nullcontext() if self.listener is None else self.listener.off_the_clock()
 
 
 @contextlib.contextmanager

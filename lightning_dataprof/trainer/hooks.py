@@ -65,7 +65,7 @@ PATCHES = {
         "under ddp_spawn, the only thing that comes back to the launching process",
     ),
 }
-# One more is no method: batches.py gives a split's CombinedLoader a subclass for the length of the run.
+# Besides these, batches.py changes the class of each split's CombinedLoader for the length of the run.
 
 
 class Hook(functools.partial[Any]):
@@ -198,6 +198,10 @@ def is_users(owner: object, method: str) -> bool:
 
 def hook_name(split: str, moment: str) -> str:
     return f"on_{'validation' if split == 'val' else split}_{moment}"
+
+
+def start_hooks(split: str) -> list[str]:
+    return [hook_name(split, "start"), hook_name(split, "epoch_start")]
 
 
 def owner_of(owners: list[Any], *methods: str) -> object | None:

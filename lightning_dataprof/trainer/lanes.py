@@ -121,7 +121,7 @@ class Lane:
     def is_tracing(self) -> bool:
         return any(watch.traces for watch in self.watches.values())
 
-    def collect(self, at_end: bool = False) -> None:
+    def collect(self, at_end: bool = False, epoch_ended: bool = False) -> None:
         """Judge what the watches have seen: before the first step, and again once they have seen all they will."""
         self._batches += 1
         for loader, watch in self.watches.items():
@@ -130,7 +130,7 @@ class Lane:
             watch.collect()
             watch.traces = not (watch.has_enough or at_end or self._batches > WATCHED + loader.workers)
             if self._batches == 1 or not watch.traces:
-                self.inspection.add_watched(loader, watch.take_good_samples())
+                self.inspection.add_watched(loader, watch.take_good_samples(epoch_ended))
 
     def explain(self, error: Exception) -> None:
         failed = self._failed_watch()
@@ -164,11 +164,11 @@ class Lane:
             return
         parts = dict(self._parts(batch))
         for loader, part in parts.items() if expect else ():
-            self.inspection.judge([DeclaredBatch(Scan(loader), expect, fields(part), indices)])
+            self.inspection.judge_and_log([DeclaredBatch(Scan(loader), expect, fields(part), indices)])
         for repeats in self._repeats:
             if repeats.loader in parts:
                 repeats.see(parts[repeats.loader])
-        self.inspection.judge(self._repeats)
+        self.inspection.judge_and_log(self._repeats)
         self._repeats = [repeats for repeats in self._repeats if not repeats.done]
 
     def _parts(self, batch: Any) -> Iterator[tuple[Loader, Any]]:
@@ -186,7 +186,7 @@ class Lane:
                 unforeseen = memory.batch_bytes is None
                 memory.set_batch(loader, *size)
                 if unforeseen:
-                    self.inspection.judge(in_flight(loader, memory, self.inspection.ranks))
+                    self.inspection.judge_and_log(in_flight(loader, memory, self.inspection.ranks))
         return shape
 
 

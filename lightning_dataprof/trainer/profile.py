@@ -1,4 +1,4 @@
-"""What the callback adds to the checks of the data: timing, the model's steps, logging and the verdict."""
+"""What the callback adds: it times each batch, passes it to the `ModelChecker`, logs, and gives the verdict."""
 
 from __future__ import annotations
 
@@ -25,16 +25,15 @@ from ..words import error_text
 from . import hooks
 from .batches import Batch, Batches
 from .logging import Outputs
+from .model_checker import ModelChecker
 from .ranks import Peers
-from .stepper import LightningStepper
-from .steps import ModelSteps
 
 _USUAL_INTERVAL = 50  # steps between two points, where the Trainer logs none
 _MOST_PENDING = 1024
 
 
 class _Split:
-    """The timing of one split. It is the `Timer` of that split's `Batches`."""
+    """The timing of one split. It is the `Listener` of that split's `Batches`."""
 
     def __init__(self, profile: Profile, batches: Batches) -> None:
         self.profile, self.batches, self.name = profile, batches, batches.split
@@ -43,7 +42,7 @@ class _Split:
         self.transfer_seconds = 0.0  # of the batch whose step is next
         self.step = 0  # on its x-axis
         self.is_published = False
-        batches.timer = self
+        batches.listener = self
 
     def off_the_clock(self) -> contextlib.AbstractContextManager[None]:
         return self.profile.off_the_clock()
@@ -71,7 +70,7 @@ class Profile:
         self,
         trainer: Trainer,
         inspection: Inspection,
-        stepper: LightningStepper,
+        checker: ModelChecker,
         batches: dict[str, Batches],
         callback: object,
         verbose: bool,
@@ -81,7 +80,7 @@ class Profile:
         self.device = trainer.strategy.root_device
         self.splits = {name: _Split(self, own) for name, own in batches.items()}
         self.main = next(iter(self.splits.values()))  # train, in a fit
-        self.model_steps = ModelSteps(trainer, inspection, stepper)
+        self.checker = checker
         self.host, self.outputs = HostMemory(), Outputs(trainer, inspection)
         self._interval = getattr(trainer, "log_every_n_steps", 0) or _USUAL_INTERVAL
 
@@ -125,7 +124,7 @@ class Profile:
             moved = transfer(batch, *args, **kwargs)
         except Exception as error:
             if split.pending:
-                self.model_steps.explain_transfer(error, batch, split.pending[0])
+                self.checker.explain_transfer(error, batch, split.pending[0])
             raise
         split.transfer_seconds = time.perf_counter() - began
         return moved
@@ -133,8 +132,8 @@ class Profile:
     def _before_transfer(self, batch: Batch) -> None:
         if batch.is_first and not self._is_tuning:
             with self.off_the_clock():
-                self.model_steps.try_ahead(batch.lane)
-        self.model_steps.screen(batch)
+                self.checker.try_ahead(batch.lane)
+        self.checker.screen(batch)
         batch.contents, batch.was_transferred = None, True
         self.log.tell()
 
@@ -144,8 +143,8 @@ class Profile:
         batch = split.pending[0] if split.pending and not split.batches.in_step else None
         lane = split.batches.lanes[0] if batch is None else batch.lane
         if split.name == "train":  # which is timed further out, with its backward pass
-            return self.model_steps.step(step, args, kwargs, batch, lane)
-        return self._timed(split, self.model_steps.step, step, args, kwargs, batch, lane)
+            return self.checker.step(step, args, kwargs, batch, lane)
+        return self._timed(split, self.checker.step, step, args, kwargs, batch, lane)
 
     def _timed(self, split: _Split, step: Callable[..., Any], *args: Any) -> Any:
         meter = split.meter
@@ -179,7 +178,7 @@ class Profile:
         if not split.is_published:
             split.is_published = True
             with self.off_the_clock():
-                self.outputs.publish(self.model_steps.first_inputs, split.step - 1, final=False)
+                self.outputs.publish(self.checker.first_inputs, split.step - 1, final=False)
         return None
 
     def drop_empty_batch(self) -> None:
@@ -220,9 +219,9 @@ class Profile:
             if self.outputs.has_loggers:
                 series["host_memory_mib"] = self.host.mib()
                 self.outputs.scalars(split.name, series | device_memory(self.device), split.step - 1)
-            self.model_steps.look_at_values_soon()
+            self.checker.look_at_values_soon()
         if self.host.growth and split.batches.lanes:
-            self.inspection.judge([Growth(split.batches.lanes[0].loader, self.host.growth, free_memory())])
+            self.inspection.judge_and_log([Growth(split.batches.lanes[0].loader, self.host.growth, free_memory())])
             self.host.growth = 0
 
     # The end.
@@ -234,7 +233,7 @@ class Profile:
                 self._write_point(split)
         with self.log.protect("the verdict"):
             self._conclude(peers)
-        self.outputs.publish(self.model_steps.first_inputs, max(self.main.step - 1, 0), final=True)
+        self.outputs.publish(self.checker.first_inputs, max(self.main.step - 1, 0), final=True)
         if self.verbose and show:
             with self.log.protect("printing"):
                 hooks.end_live_progress_bar(self.trainer)
@@ -264,4 +263,6 @@ class Profile:
             samples, longest = sum(one.samples for one in by_rank.values()), max(one.wall for one in by_rank.values())
             speed.samples_per_sec, speed.slowest_rank = samples / longest, slowest
             speed.verdict += f" Rank {slowest} is the slowest to get its data."
-        self.inspection.judge([Stall(lane.loader, split.meter.total.stalled / wall, speed.verdict, speed.settings)])
+        self.inspection.judge_and_log(
+            [Stall(lane.loader, split.meter.total.stalled / wall, speed.verdict, speed.settings)]
+        )

@@ -113,7 +113,7 @@ def loaders_by_hand(holder: Any, splits: Sequence[str], inspection: Inspection, 
     loaders = []
     for split, outcome in returned.items():
         if isinstance(outcome, FailedHook):
-            inspection.judge([outcome])
+            inspection.judge_and_log([outcome])
             reason = f"{split}_dataloader() fails with {outcome.failure.text}"
             inspection.log.add_gap(Gap(f"{split} data", Why.NOT_REACHED, reason, split))
         else:

@@ -144,11 +144,9 @@ class LightningStepper:
 def _start(model: Any, split: str) -> None:
     model.setup(_STAGES[split])
     model.configure_model()
-    for hook in (
-        *["on_fit_start"] * (_STAGES[split] == "fit"),
-        hooks.hook_name(split, "start"),
-        hooks.hook_name(split, "epoch_start"),
-    ):
+    if _STAGES[split] == "fit":
+        model.on_fit_start()
+    for hook in hooks.start_hooks(split):
         getattr(model, hook)()
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,7 +43,7 @@ def worker_ended_by(number):
         (Says.NOT_ABOUT_DATA, lambda: torch.empty(2**50)),
         (Says.NOT_ABOUT_DATA, lambda: torch.distributed.barrier()),
         (Says.WORKER_WAS_SIGNALLED, worker_ended_by(signal.SIGKILL)),
-        (Says.OUT_OF_SHARED_MEMORY, worker_ended_by(signal.SIGBUS)),
+        (Says.OUT_OF_SHARED_MEMORY, lambda: Path("/dev/full").write_text("x")),
     ],
 )
 def test_pattern(says, work):

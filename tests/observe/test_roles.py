@@ -29,7 +29,7 @@ BOXES = tv_tensors.BoundingBoxes(torch.rand(9, 4), format="XYWH", canvas_size=(1
     ],
 )
 def test_roles(make, roles):
-    assert list(read_anyhow(Loader.of(Made(make, 16)), 10, unfilled=False).roles.values()) == roles
+    assert list(read_anyhow(Loader.of(Made(make, 16)), 10).roles.values()) == roles
 
 
 def test_boxes_keep_their_format_and_canvas():

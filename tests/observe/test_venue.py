@@ -1,12 +1,14 @@
 """What is asked for by name reads the data, and still neither spoils a cache nor uses anything up."""
 
 import contextlib
+import functools
 import gc
 import http.client
 import http.server
 import multiprocessing
 import os
 import queue
+import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +22,7 @@ from kit import Made, Model, Pairs, alarms, fit, profiler, tensors, trainer
 from torch.utils.data import DataLoader, IterableDataset
 from torchvision import transforms as T
 
-from lightning_dataprof import AutoNormalize, DataProfError, check, compute_stats, tune_loader
+from lightning_dataprof import AutoNormalize, DataProfError, Stats, check, compute_stats, tune_loader
 
 X = tensors()
 MEAN = pytest.approx(X.double().mean((0, 2, 3)).tolist(), abs=1e-6)
@@ -65,8 +67,10 @@ def test_a_cache_after_autonormalize_gets_no_raw_sample(either_platform, first, 
     finished = cached(lambda i: step(X[i] + 100))
     data = Made(lambda i: (writes_first and Path("log").touch(), (finished(i), i % 3))[1])
     if first is not None:
-        with pytest.raises((DataProfError, ValueError), match="AutoNormalize"):
-            first(data)
+        first(data)
+    assert all(x.mean() < 5 for x in cache_contents().values())
+    for path in Path("cache").iterdir():  # which would keep the samples from their AutoNormalize
+        path.unlink()
     assert not fit(data).errors
     assert len(cache_contents()) == 48 and max(x.mean() for x in cache_contents().values()) < 5
 
@@ -149,7 +153,7 @@ class Inbox(IterableDataset):
 def test_a_stream_that_deletes_its_files_is_refused(either_platform):
     stream = Inbox()
     assert "moves or deletes a file" in str(fit(stream, shuffle=False).errors[0])
-    with pytest.raises(DataProfError, match="use the data up"):
+    with pytest.raises(DataProfError, match="could use the data up"):
         compute_stats(stream)
     assert any(
         "moves or deletes" in gap
@@ -213,3 +217,44 @@ def test_without_a_seal_the_datasets_own_state_is_left_alone(without_seal):
     data.visits, data.order = np.zeros(48), []
     assert check(data).read == {"train": (48, 48)} and compute_stats(data).samples == 48
     assert not data.visits.any() and not data.order and torch.equal(data.inputs, X)
+
+
+@pytest.mark.parametrize(
+    "ask", [compute_stats, check, fit, lambda data: tune_loader(DataLoader(data, 8), max_workers=0)]
+)
+@pytest.mark.parametrize("kind", ["manager", "shared tensor", "sqlite", "lru_cache"])
+def test_no_other_kind_of_cache_gets_a_raw_sample(either_platform, kind, ask):
+    step, shared = AutoNormalize(), torch.zeros(48).share_memory_()
+
+    def finished(i):
+        return step(X[i] + 100).mean().item()
+
+    def in_sqlite(i):
+        with contextlib.closing(sqlite3.connect("cache.db")) as database, database:
+            database.execute("create table if not exists kept(i primary key, x)")
+            if not database.execute("select x from kept where i = ?", [i]).fetchall():
+                database.execute("insert into kept values (?, ?)", [i, finished(i)])
+            return database.execute("select x from kept where i = ?", [i]).fetchone()[0]
+
+    with multiprocessing.get_context("fork").Manager() as manager:
+        kept = manager.dict()
+        read = {
+            "manager": lambda i: kept[i] if i in kept else kept.setdefault(i, finished(i)),
+            "shared tensor": lambda i: shared[i].item() or shared[i].fill_(finished(i)).item(),
+            "sqlite": in_sqlite,
+            "lru_cache": functools.lru_cache(finished),
+        }[kind]
+        ask(Made(lambda i: (X[i] + read(i), i % 3)))
+        step.stats = Stats([100.5] * 3, [0.2] * 3)
+        assert max(map(read, range(48))) < 5
+
+
+@pytest.mark.parametrize("how", ["sqlite", "command"])
+def test_other_ways_of_deleting_are_refused_too(either_platform, how):
+    database = sqlite3.connect("jobs.db", isolation_level=None)
+    database.executescript("create table jobs(i); insert into jobs values (0)")
+    Path("0").touch()
+    delete = {"sqlite": lambda i: database.execute("delete from jobs"), "command": lambda i: os.system(f"rm -f {i}")}
+    report = check(DataLoader(Made(lambda i: (delete[how](i), X[i])[1]), 8))
+    assert not alarms(report) and any("could use the data up" in gap for gap in report.not_checked)
+    assert Path("0").exists() and database.execute("delete from jobs").rowcount == 1

@@ -15,6 +15,7 @@ from kit import (
 from torchvision import transforms as T
 
 from lightning_dataprof import DataProfError, DataProfMixin, DataProfWarning
+from lightning_dataprof.observe import ahead
 
 X = tensors()
 

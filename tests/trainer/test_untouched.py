@@ -207,6 +207,8 @@ def every_effect_once(test):
 )
 def test_same_files_memory_hook_calls_and_weights(names, reading, workers, model, way, sealed, options):
     names = [name for name in names if not (workers and name == "cache_in_hdf5")]  # which no worker can share
+    if workers:  # on a reload Lightning starts them twice, and how far the first ones get is chance
+        options = options | {"reload_dataloaders_every_n_epochs": 0}
     plain = outcome("plain", names, reading, workers, model, options)
     with mock.patch.object(child, "_seal_holds", child._seal_holds if sealed else lambda: False):
         watched = outcome(way, names, reading, workers, model, options)

@@ -22,9 +22,9 @@ from ..observe.fields import FieldPath, fields, leaf_at
 from ..observe.libraries import is_compiled
 from ..observe.limits import Limit
 from ..observe.messages import is_about_data
-from ..observe.model import BatchKind, ModelStep, StepFailure, StepRecorder, StepSeen
+from ..observe.model import BatchKind, ModelStep, ModelStepFailure, ModelStepRecorder, ModelStepSeen
 from ..observe.scan import Scan
-from ..observe.trials import SMALL_BATCH, Trial, ordinary_trial, run_trials, unusual_trials
+from ..observe.trials import SMALL_BATCH, Trial, ordinary_trial, run_trials, unusual_batches, unusual_trials
 from ..observe.values import Value, describe, pooled
 from ..rules.preprocessing import FirstInputs
 from ..rules.values import BatchPeak
@@ -34,7 +34,7 @@ from .batches import Batch
 from .lanes import Lane
 from .stepper import LightningStepper
 
-_MOST_GUARDED_STEPS = 100
+_MOST_OBSERVED_STEPS = 100
 _MOST_NAN_STEPS = 3  # a model that has taken NaN this often deals with it
 _FEW_SHAPES = 8  # with more than this, a new shape is nothing unusual
 _VALUES_DUTY = 0.001  # of the run's time that looking at whole batches may take
@@ -47,16 +47,16 @@ _PICTURES_COMPARED = 16
 class _Learned:
     """What is known about the batches of one lane."""
 
-    armed: bool = True  # the next step is to be guarded
-    guarded: int = 0
+    armed: bool = True  # the next step is to be observed
+    observed: int = 0
     nan_steps: int = 0
-    is_cleared: bool = False  # its most extreme samples have been tried, which is better evidence than their values
+    tried: frozenset[int] = frozenset()  # the samples that have been through a trial
     limits: dict[FieldPath, Limit | None] = field(default_factory=dict)
     extremes: dict[FieldPath, tuple[float, float]] = field(default_factory=dict)
     peak: float = 0.0
 
 
-class ModelSteps:
+class ModelChecker:
     def __init__(self, trainer: Trainer, inspection: Inspection, stepper: LightningStepper) -> None:
         self.trainer, self.inspection, self.log, self.stepper = trainer, inspection, inspection.log, stepper
         self.model = trainer.lightning_module
@@ -86,13 +86,13 @@ class ModelSteps:
             self._tried |= {scan.loader.name for scan in scans}
             trials = [trial for scan in scans for trial in self._trials(scan, lane)]
             seconds, began = self._seconds * (_SANITY_SHARE if self.trainer.sanity_checking else 1), time.monotonic()
-            untried = self.inspection.try_model(self.model, self.stepper, trials, seconds)
+            made = self.inspection.try_model(self.model, self.stepper, trials, seconds)
             self._seconds = max(_LEAST_SECONDS, self._seconds - (time.monotonic() - began))
-            for trial in trials:
-                self._learned[trial.scan.loader.name].is_cleared = trial.scan.loader.name not in untried
+            for trial in made:
+                self._learned[trial.scan.loader.name].tried |= set(trial.indices)
 
     def _trials(self, scan: Scan, lane: Lane) -> list[Trial]:
-        loader, what = scan.loader, f"the model on unusual {scan.loader.name} batches"
+        loader, what = scan.loader, unusual_batches(scan.loader)
         if callback := self.stepper.callback_that_alters(scan.split):
             self.log.add_gap(loader.gap(what, Why.OUT_OF_SIGHT, f"{type(callback).__name__} may alter them"))
             return []
@@ -102,8 +102,9 @@ class ModelSteps:
             self.log.add_gap(replace(gap, what=what))
             return []
         if loader.name == lane.loader.name:
-            hidden = self.stepper.has_transfer_hooks or self._is_compiled  # from the guard of the live step
-            return [replace(own, control=own)] * hidden + unusual_trials(scan, lane.running)
+            # The live step shows neither the transfer hooks nor a compiled model.
+            first = [replace(own, control=own)] if self.stepper.has_transfer_hooks or self._is_compiled else []
+            return first + unusual_trials(scan, lane.running)
         control = lanes_own and replace(lanes_own, split=scan.split)
         first = [replace(own, kind=BatchKind.OTHER_SPLIT, control=control)] if control else []
         return first + unusual_trials(scan, loader.source)
@@ -114,7 +115,7 @@ class ModelSteps:
         self._values_are_due = True
 
     def screen(self, batch: Batch) -> None:
-        """Look at a batch while it is still on the host, and arm the guard for its step if it may do harm."""
+        """Look at a batch while it is still on the host, and have its step observed if it may do harm."""
         lane = batch.lane
         if not lane.is_looked_at:
             return
@@ -126,7 +127,7 @@ class ModelSteps:
                     learned.armed |= (
                         _widens(learned, path, values) if limit is None else limit.breach(values) is not None
                     )
-            if not (batch.shape.passed or learned.is_cleared):
+            if not (batch.shape.passed or learned.tried):
                 learned.armed |= lane.shapes_seen < _FEW_SHAPES
             if self._values_are_due and (began := time.perf_counter()) > self._next_look:
                 self._values_are_due = False
@@ -154,12 +155,14 @@ class ModelSteps:
         if peak > known > 0:
             row = int(values.flatten(1).abs().amax(1).argmax())
             sample = scan.sample(batch.indices[row]) if len(batch.indices) == len(values) else None
-            self.inspection.judge([BatchPeak(scan, path, *span, known, sample)])
+            self.inspection.judge_and_log([BatchPeak(scan, path, *span, known, sample)])
         learned.peak = max(peak, known)
 
     def explain_transfer(self, error: Exception, contents: Any, batch: Batch) -> None:
         with self.log.protect("explaining a failed transfer hook"):
-            seen = replace(StepSeen.of(contents, batch.shape.samples), failure=StepFailure.of_transfer_hook(error))
+            seen = replace(
+                ModelStepSeen.of(contents, batch.shape.samples), failure=ModelStepFailure.of_transfer_hook(error)
+            )
             if seen.failure is not None and seen.failure.in_transform:
                 self.inspection.judge_model_step(ModelStep(batch.lane.scan, seen, batch.indices))
         self.log.tell()
@@ -170,49 +173,49 @@ class ModelSteps:
         self, step: Callable[..., Any], args: tuple[Any, ...], kwargs: Any, batch: Batch | None, lane: Lane
     ) -> Any:
         learned = self._learned[lane.loader.name]
-        if learned.armed and learned.guarded < _MOST_GUARDED_STEPS and lane.is_looked_at:
-            learned.armed, learned.guarded = False, learned.guarded + 1
+        if learned.armed and learned.observed < _MOST_OBSERVED_STEPS and lane.is_looked_at:
+            learned.armed, learned.observed = False, learned.observed + 1
             if recorder := self._recorder_for(args[0], batch, lane):
-                return self._guarded(recorder, functools.partial(step, *args, **kwargs), args[0], batch, lane)
+                return self._observed(recorder, functools.partial(step, *args, **kwargs), args[0], batch, lane)
         try:
             result = step(*args, **kwargs)
         except Exception as error:
             if batch is not None and not isinstance(error, (StopIteration, DataProfError)) and is_about_data(error):
                 with self.log.protect("explaining a failed step"):
                     self._repeat_in_a_child(error, args[0], batch)
-            self._tell_in_place_of(error)
+            self.log.tell_in_place_of(error)
             raise
         if batch is not None:
             batch.shape.passed = True
         return result
 
-    def _recorder_for(self, contents: Any, batch: Batch | None, lane: Lane) -> StepRecorder | None:
-        with self.log.protect("watching the model's step"):
+    def _recorder_for(self, contents: Any, batch: Batch | None, lane: Lane) -> ModelStepRecorder | None:
+        with self.log.protect("observing the model's step"):
             if not self._is_compiled:
-                return StepRecorder(
-                    contents, batch.shape.samples if batch else 0, self.log.stops("label-range", "error")
+                return ModelStepRecorder(
+                    contents, batch.shape.samples if batch else 0, halts=self.log.stops("label-range", "error")
                 )
-            self._learned[lane.loader.name].guarded = _MOST_GUARDED_STEPS
-            reason = "the model is compiled, and watching would recompile it"
+            self._learned[lane.loader.name].observed = _MOST_OBSERVED_STEPS
+            reason = "the model is compiled, and observing it would recompile it"
             self.log.add_gap(
                 lane.loader.gap(f"the model's live steps on {lane.loader.name} batches", Why.OUT_OF_SIGHT, reason)
             )
         return None
 
-    def _guarded(
-        self, recorder: StepRecorder, step: Callable[[], Any], contents: Any, batch: Batch | None, lane: Lane
+    def _observed(
+        self, recorder: ModelStepRecorder, step: Callable[[], Any], contents: Any, batch: Batch | None, lane: Lane
     ) -> Any:
         """Whatever is found is raised after the step, so that no `except` in it meets anything of ours."""
         try:
             with contextlib.ExitStack() as stack:
-                with self.log.protect("watching the model's step"):
-                    stack.enter_context(recorder.watching(self.model, contents))
+                with self.log.protect("observing the model's step"):
+                    stack.enter_context(recorder.observing(self.model, contents))
                 result = step()
         except Exception as error:
             if not isinstance(error, (StopIteration, DataProfError)):
                 with self.log.protect("explaining a failed step"):
                     self.inspection.judge_model_step(self._record(recorder.seen, batch, lane))
-            self._tell_in_place_of(error)
+            self.log.tell_in_place_of(error)
             raise
         with self.log.protect("judging the model's step"):
             recorder.note_result(result)
@@ -224,20 +227,21 @@ class ModelSteps:
         self.log.tell()
         return result
 
-    def _record(self, seen: StepSeen, batch: Batch | None, lane: Lane) -> ModelStep:
+    def _record(self, seen: ModelStepSeen, batch: Batch | None, lane: Lane) -> ModelStep:
         loader, learned = lane.loader, self._learned[lane.loader.name]
         step = ModelStep(lane.scan, seen, list(batch.indices) if batch else [])
         owners = [self.model, *hooks.callbacks_of(self.trainer)]
         altered = self.stepper.has_transfer_hooks or hooks.owner_of(
             owners, hooks.hook_name(loader.split, "batch_start")
         )
-        step.direct = lane.scan.certain and loader.batched and not (loader.own_collate or altered or learned.is_cleared)
-        if batch is not None and not batch.shape.passed and 1 < lane.shapes_seen < _FEW_SHAPES and learned.guarded > 1:
+        step.direct = lane.scan.certain and loader.batched and not (loader.own_collate or altered)
+        step.tried = learned.tried
+        if batch is not None and _is_of_a_new_shape(batch) and learned.observed > 1:
             step.kind = BatchKind.UNUSUAL
             step.title = f"a batch unlike those before it, of {counted(batch.shape.samples, 'sample')}"
         return step
 
-    def _learn(self, recorder: StepRecorder, lane: Lane) -> None:
+    def _learn(self, recorder: ModelStepRecorder, lane: Lane) -> None:
         name, seen = lane.loader.name, recorder.seen
         # A step that lives with values out of range need not be shown them again.
         self._learned[name].limits = {} if any(use.breach for use in seen.limits) else seen.limits_by_field()
@@ -252,7 +256,7 @@ class ModelSteps:
             self._first_pictures[name] = (lane.scan, str(seen.inputs[0].operation), pictures)
         if "train" in self._first_pictures:
             others = (first for other, first in self._first_pictures.items() if first[0].split != "train")
-            self.inspection.judge(FirstInputs(*first, self._first_pictures["train"][2]) for first in others)
+            self.inspection.judge_and_log(FirstInputs(*first, self._first_pictures["train"][2]) for first in others)
 
     def _repeat_in_a_child(self, error: Exception, contents: Any, batch: Batch) -> None:
         """An exception that does not come again, or has nothing to do with data, stays as it is."""
@@ -260,21 +264,19 @@ class ModelSteps:
         names = ", ".join(str(scan.sample(index)) for index in batch.indices[:3])
         trial = Trial(f"the batch of {names}, ..." if names else "a later batch", scan, list(batch.indices))
         trial.batch, trial.transferred = move_data_to_device(contents, torch.device("cpu")), True
-        if not batch.shape.passed and 1 < batch.lane.shapes_seen < _FEW_SHAPES:
+        if _is_of_a_new_shape(batch):
             trial.kind = BatchKind.UNUSUAL
         for _, step in run_trials(self.model, self.stepper, [trial], time.monotonic() + PATIENCE):
             if isinstance(step, ModelStep) and step.seen.failure and isinstance(step.seen.failure.error, type(error)):
                 self.inspection.judge_model_step(step)
 
-    def _tell_in_place_of(self, error: Exception) -> None:
-        try:
-            self.log.tell()
-        except DataProfError as explained:
-            raise explained from error
+
+def _is_of_a_new_shape(batch: Batch) -> bool:
+    return not batch.shape.passed and 1 < batch.lane.shapes_seen < _FEW_SHAPES
 
 
 def _widens(learned: _Learned, path: FieldPath, values: torch.Tensor) -> bool:
-    """The step computes its labels from this field, so only running it under guard tells if new values fit."""
+    """The step computes its labels from this field, so only running it under observation tells if new values fit."""
     if values.is_floating_point():
         return False
     lo, hi = learned.extremes.get(path, (math.inf, -math.inf))

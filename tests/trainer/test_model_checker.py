@@ -143,3 +143,13 @@ def test_nothing_of_ours_is_raised_inside_a_step(either_platform):
 def test_without_a_seal_the_last_batch_is_explained_when_it_comes(without_seal):
     model = Model(nn.Sequential(convnet(), nn.BatchNorm1d(3)))
     only(fit(Pairs(tensors(49)), model=model), "odd-batch", "batch of 1 sample")
+
+
+@pytest.mark.parametrize("samples", [48, 50])
+def test_a_target_out_of_range_stops_the_run_at_once_whatever_else_was_tried(samples):
+    targets = torch.rand(samples, 1)
+    targets[40] = 1.5
+    model, run = Model(nn.Sequential(convnet(classes=1), nn.Sigmoid()), F.binary_cross_entropy), trainer(profiler())
+    with pytest.raises(DataProfError, match=r"target 1\.5[\s\S]*sample 40"):
+        run.fit(model, DataLoader(Pairs(tensors(samples), targets=targets), 8))
+    assert run.global_step == 0
