@@ -1,9 +1,12 @@
 """Normalization statistics against the DataLoader loop that people paste, and against the limits."""
 
+import contextlib
 import multiprocessing
+import threading
 import tracemalloc
 
 import numpy as np
+import psutil
 import torch
 from common import CORES, Made, photos, side_by_side
 from PIL import Image
@@ -47,6 +50,24 @@ def stored(kind, data):
     dataset = object.__new__(kind)
     vars(dataset).update(data=data, targets=[0] * len(data), transform=T.ToTensor(), target_transform=None)
     return dataset
+
+
+def peak_memory(work):
+    """Bytes that Python allocates in this process, and bytes that its children do not share with it."""
+    sizes, done = [0], threading.Event()
+
+    def sample():
+        while not done.wait(0.05):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                sizes.append(sum(child.memory_full_info().uss for child in psutil.Process().children()))
+
+    threading.Thread(target=sample).start()
+    tracemalloc.start()
+    work()
+    here = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    done.set()
+    return here, max(sizes)
 
 
 def main():
@@ -105,10 +126,9 @@ def main():
     stats = compute_stats(Made(lambda i: means[i] + noise[i % 997], len(means)))
     print(f"1.28 million images, default settings: {stats.provenance}")
     for count in (20_000, 400_000):
-        tracemalloc.start()
-        compute_stats(Made(lambda i: noise[i % 997, :, :4, :4], count), 0, workers=1, channel_axis=0)
-        print(f"peak memory for {count:,} samples: {tracemalloc.get_traced_memory()[1] / 2**20:.1f} MiB")
-        tracemalloc.stop()
+        tiny = Made(lambda i: noise[i % 997, :, :4, :4], count)
+        here, in_children = peak_memory(lambda tiny=tiny: compute_stats(tiny, 0, workers=1, channel_axis=0))
+        print(f"peak MiB for {count:,} samples: {here / 2**20:.1f} here, {in_children / 2**20:.0f} in the child")
 
 
 if __name__ == "__main__":

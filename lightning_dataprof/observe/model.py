@@ -31,7 +31,7 @@ from .operations import (
     Operation,
     OutOfRange,
 )
-from .record import Record
+from .record import Notes, Record
 from .sample import Sample
 from .scan import Scan, ScanRecord, StepCalls
 from .stack import frames_of, user_line, would_be_caught
@@ -142,7 +142,7 @@ class ModelStepFailure:
 
 
 @dataclass
-class ModelStepSeen:
+class ModelStepSeen(Notes):
     """What one step of the model did with one batch."""
 
     leaves: dict[FieldPath, Value]  # the batch, without its values
@@ -154,7 +154,6 @@ class ModelStepSeen:
     time_first: list[OperationSeen] = field(default_factory=list)  # calls of layers that take the time axis first
     transforms: list[Step] = field(default_factory=list)  # in the model, and in the transfer hooks
     failure: ModelStepFailure | None = None
-    own_fault: str = ""
 
     @classmethod
     def of(cls, batch: Any, samples: int) -> ModelStepSeen:
@@ -254,7 +253,7 @@ class ModelStepRecorder:
                 yield
         except Exception as error:
             operation = observer.failed[0] if observer.failed and observer.failed[1] is error else None
-            with self._protected():
+            with self.seen.protected():
                 self.seen.failure = ModelStepFailure.of(error, OperationSeen.of(operation) if operation else None)
             raise
         finally:
@@ -263,18 +262,11 @@ class ModelStepRecorder:
 
     def note_result(self, result: Any) -> None:
         loss = result.get("loss") if isinstance(result, Mapping) else result
-        with self._protected():
+        with self.seen.protected():
             if isinstance(loss, torch.Tensor) and loss.numel() == 1 and not math.isfinite(loss.item()):
                 for path, leaf in self._leaves.items():
                     self._note_use(leaf, Lineage(frozenset([path])), "the loss")
         self._leaves = {}  # the recorder is in a reference cycle, and would keep the batch alive
-
-    @contextlib.contextmanager
-    def _protected(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.seen.own_fault = error_text(error)
 
     def _note(self, operation: Operation) -> None:
         name, tensors = operation.name, operation.tensors

@@ -2,9 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import ClassVar
 
 from ..findings import Place
+from ..words import error_text
+
+
+@dataclass(kw_only=True)
+class Notes:
+    """What is taken down from inside the user's code, where no failure of ours may surface."""
+
+    own_fault: str = ""
+
+    @contextlib.contextmanager
+    def protected(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.own_fault = error_text(error)
 
 
 class Record:

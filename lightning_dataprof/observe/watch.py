@@ -22,12 +22,12 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DataLoader, _DatasetKind, get_worker_info
 
-from ..words import error_text
 from .columns import columns
 from .datasets import has_own_getitems
 from .failure import Failure, describe_failure
 from .loader import Loader
 from .objects import library_of, replaced, walk
+from .record import Notes
 from .sample import DETAILED, PICTURED, Sample, chains_in
 from .scan import BadBatch
 from .stack import frames_of
@@ -37,10 +37,9 @@ WATCHED = 32  # samples of a loader that are traced
 
 
 @dataclass
-class Seen:
+class Seen(Notes):
     samples: list[Sample] = field(default_factory=list)
     bad_batch: BadBatch | None = None
-    own_fault: str = ""
     has_enough: bool = False  # the process that sent this traces no more
     has_ended: bool = False  # because its stream has no more
 
@@ -218,10 +217,10 @@ class _Spy:
                 self.seen.has_enough = self.seen.has_ended = True
             raise
         except Exception as error:
-            with self._protected():
+            with self.seen.protected():
                 self._note_failure(error, tracer if detailed else None, owner)
             raise
-        with self._protected():
+        with self.seen.protected():
             sample = Sample(self.batch[-1], detailed=detailed)
             sample.seconds = sample.traced_seconds = time.perf_counter() - began - tracer.overhead
             sample.cpu_seconds = min(sample.seconds, time.process_time() - cpu - tracer.overhead)
@@ -240,7 +239,7 @@ class _Spy:
             with tracer.following("collate_fn") if traced else contextlib.nullcontext():
                 batch = collate(items)
         except Exception as error:
-            with self._protected():
+            with self.seen.protected():
                 self._note_bad_batch(error, items)
             raise
         for sample in traced:
@@ -258,13 +257,6 @@ class _Spy:
     def _stream_position(self, position: int) -> int:
         worker = get_worker_info()
         return position if worker is None else position * worker.num_workers + worker.id
-
-    @contextlib.contextmanager
-    def _protected(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self.seen.own_fault = error_text(error)
 
     def _note_item(self, sample: Sample, item: Any, tracer: Tracer, whole_batch: bool) -> None:
         sample.note_trace(tracer)
