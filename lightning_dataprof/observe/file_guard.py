@@ -169,12 +169,17 @@ def _active(guard: FileGuard | None) -> Iterator[None]:
 
 @functools.cache
 def _install_hook() -> None:
-    sys.addaudithook(_on_event)  # which cannot be taken off again
+    """It cannot be taken off again, and is still called when Python, at exit, has cleared this module's names."""
+    current_guard = _guard.get
+
+    def hook(event: str, arguments: tuple[Any, ...]) -> None:
+        if (guard := current_guard()) is not None:
+            _on_event(guard, event, arguments)
+
+    sys.addaudithook(hook)
 
 
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if (guard := _guard.get()) is None:
-        return
+def _on_event(guard: FileGuard, event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
         path, _, flags = arguments
         if flags & (os.O_WRONLY | os.O_RDWR) and not isinstance(path, int) and not _is_scratch(path):

@@ -23,6 +23,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from torchvision import transforms as T
 
 from lightning_dataprof import AutoNormalize, DataProfError, Stats, check, compute_stats, tune_loader
+from lightning_dataprof.observe import file_guard
 
 X = tensors()
 MEAN = pytest.approx(X.double().mean((0, 2, 3)).tolist(), abs=1e-6)
@@ -258,3 +259,11 @@ def test_other_ways_of_deleting_are_refused_too(either_platform, how):
     report = check(DataLoader(Made(lambda i: (delete[how](i), X[i])[1]), 8))
     assert not alarms(report) and any("could use the data up" in gap for gap in report.not_checked)
     assert Path("0").exists() and database.execute("delete from jobs").rowcount == 1
+
+
+def test_files_can_be_opened_while_python_exits(without_seal, monkeypatch):
+    compute_stats(Made(lambda i: X[i]))
+    with monkeypatch.context() as exiting:
+        exiting.setattr(file_guard, "_guard", None)
+        Path("last words").write_text("kept")
+    assert Path("last words").read_text() == "kept"
