@@ -6,7 +6,7 @@ import contextlib
 import os
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from ..observe.machine import Ranks, free_memory, free_shared_memory
 from ..observe.scan import Scan
 from ..rules.resources import InFlight
 
-_DISK_SECONDS = 0.1
+_DISK_SECONDS, _LONGEST_FOR_DISK = 0.1, 0.25  # the second, to come to the fewest files
 _FEWEST_FILES, _MOST_FILES = 200, 20_000  # whose sizes stand for all
 
 
@@ -71,7 +71,7 @@ def batches_in_flight(loader: Loader) -> int:
         return held + 1  # Lightning reads one batch ahead of a loader with no length
 
 
-def forecast(scan: Scan) -> Memory:
+def forecast(scan: Scan, with_disk: bool = True) -> Memory:
     loader = scan.loader
     memory = Memory(workers=loader.workers, prefetch_factor=loader.source.prefetch_factor if loader.workers else None)
     split = loader.reachable if loader.known_indices is None else loader.known_indices
@@ -79,7 +79,7 @@ def forecast(scan: Scan) -> Memory:
         return memory
     each = statistics.fmean(sample.nbytes for sample in scan.good)
     memory.sample_bytes, memory.epoch_bytes = round(each), round(each * len(split))
-    memory.disk_bytes = _disk_bytes(scan, split)
+    memory.disk_bytes = _disk_bytes(scan, split) if with_disk else None
     collated = [sample for sample in scan.detailed if sample.collated_bytes]
     items = min(loader.batch_size or 0, len(split)) if loader.batched else 1
     if items and not loader.assumed and (collated or not loader.own_collate):
@@ -91,30 +91,44 @@ def forecast(scan: Scan) -> Memory:
 
 
 def _disk_bytes(scan: Scan, split: range | np.ndarray) -> int | None:
-    """Exact for a short list of files, and from a random sample of a long one."""
+    """Exact for a short list of files, from a random sample of a long one, and None if the storage is too slow."""
     total, parts = 0.0, scan.loader.layout.parts(split)
     for part in parts:
         files = file_list(part.dataset)
         if files is None:
             return _disk_bytes_seen(scan, len(split))
-        sizes, deadline, seen = [], time.monotonic() + _DISK_SECONDS / len(parts), set()
-        for position in shuffled(len(part.inner), range(min(len(part.inner), _MOST_FILES))).tolist():
-            with contextlib.suppress(OSError, IndexError):
-                path = path_in(files[part.inner[position]]) or ""
-                sizes.append(0 if path in seen else os.path.getsize(path))
-                seen.add(path)
-            if len(sizes) >= _FEWEST_FILES and time.monotonic() > deadline:
-                break
+        positions = shuffled(len(part.inner), range(min(len(part.inner), _MOST_FILES))).tolist()
+        entries = (part.inner[position] for position in positions)
+        sizes = _sizes((path_in(files[entry]) or "" for entry in entries if entry < len(files)), 1 / len(parts))
+        if sizes is None:
+            return None
         total += statistics.fmean(sizes or [0]) * len(part.inner)
     return round(total)
 
 
 def _disk_bytes_seen(scan: Scan, samples: int) -> int | None:
-    files = {sample.file for sample in scan.good if os.path.isfile(sample.file)}
-    if not files:  # torchvision's MNIST and CIFAR read their files once, and whole
+    files = dict.fromkeys(sample.file for sample in scan.good if sample.file)
+    sizes = _sizes(files)
+    if not sizes:  # torchvision's MNIST and CIFAR read their files once, and whole
         return None
     own_file_each = len(files) > len(scan.good) / 2
-    return round(sum(map(os.path.getsize, files)) * (samples / len(scan.good) if own_file_each else 1))
+    return round(statistics.fmean(sizes) * len(files) * (samples / len(scan.good) if own_file_each else 1))
+
+
+def _sizes(paths: Iterable[str], share_of_time: float = 1.0) -> list[int] | None:
+    """Of as many files as time allows; a repeated one counts as 0. None if those are too few to stand for all."""
+    sizes: list[int] = []
+    seen, began = set(), time.monotonic()
+    for path in paths:
+        seconds = (time.monotonic() - began) / share_of_time
+        if len(sizes) >= _FEWEST_FILES and seconds > _DISK_SECONDS:
+            break
+        if seconds > _LONGEST_FOR_DISK:
+            return None
+        with contextlib.suppress(OSError):
+            sizes.append(0 if path in seen else os.path.getsize(path))
+            seen.add(path)
+    return sizes
 
 
 def in_flight(loader: Loader, memory: Memory, ranks: Ranks) -> Iterator[InFlight]:

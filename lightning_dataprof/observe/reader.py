@@ -53,6 +53,10 @@ class SampleReader:
             except file_guard.ReadEnds:
                 file_guard.ended_early()
                 sample.opaque = "they were read only as far as an AutoNormalize that has no statistics"
+            except Exception as error:  # from looking at the sample, whose tensors may be on a device
+                if not (in_child() and comes_from_forking(error)):
+                    raise
+                stranded = Lost(Ending.STRANDED, error_text(error))
         self._pictured += sample.detailed
         if self._pictured > PICTURED or not (sample.detailed or sample.failure):
             sample.drop_pictures()

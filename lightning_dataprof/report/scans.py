@@ -16,7 +16,7 @@ from .report import Report, StepRow
 def enter_scan(report: Report, scan: Scan) -> None:
     key = scan.loader.key
     if scan.watched and key in report.memory:  # real batches have been weighed by now
-        report.memory[key].fill_in(forecast(scan))
+        report.memory[key].fill_in(forecast(scan, with_disk=report.memory[key].epoch_bytes is None))
     else:
         report.memory[key] = forecast(scan)
     report.speed[key], report.steps[key] = sample_cost(scan), step_rows(scan)

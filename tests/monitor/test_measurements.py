@@ -313,3 +313,10 @@ def test_tuning_changes_nothing_and_gives_valid_settings():
     assert len(list(DataLoader(loader.dataset, 8, **tuning.settings))) == 12 and "num_workers=" in str(tuning)
     with pytest.raises(TypeError, match="map-style"):
         tune_loader(planted(Clock(), "stream")[1])
+
+
+def test_slow_storage_is_not_waited_for(monkeypatch):
+    root, asked, size_of = folder(n=96), [], os.path.getsize
+    monkeypatch.setattr(os.path, "getsize", lambda path: (asked.append(path), time.sleep(0.1), size_of(path))[2])
+    report = fit(ImageFolder(root, T.ToTensor()))
+    assert report.memory["train"].disk_bytes is None and 0 < len(asked) <= 3

@@ -1,5 +1,6 @@
 """A failure that comes from our way of reading is never the user's, and one that does not is never let off."""
 
+import os
 import threading
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from kit import Made, Model, Pairs, alarms, files, fit, folder, only, pixels, te
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 from torchvision import transforms as T
 
-from lightning_dataprof import AutoNormalize, check, compute_stats
+from lightning_dataprof import AutoNormalize, DataProfWarning, check, compute_stats
 
 X = tensors()
 
@@ -103,3 +104,17 @@ def test_the_file_that_is_named_is_not_the_log():
             print(i, file=file)
 
     only(check(Made(lambda i: log(i, "reads.csv") or photos[i])), "unreadable-file", "fox/047.png")
+
+
+def test_samples_on_a_device_are_watched_instead(monkeypatch, recwarn):
+    parent, to_numpy = os.getpid(), torch.Tensor.numpy
+
+    def only_in_the_parent(tensor, **options):
+        if os.getpid() != parent:
+            raise RuntimeError("CUDA error: initialization error")
+        return to_numpy(tensor, **options)
+
+    monkeypatch.setattr(torch.Tensor, "numpy", only_in_the_parent)
+    report = fit(Pairs(X))
+    assert report.steps["train"] and alarms(report) == []
+    assert not [warning for warning in recwarn if warning.category is DataProfWarning]
