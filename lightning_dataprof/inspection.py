@@ -33,7 +33,7 @@ from .report.report import Report
 from .report.scans import enter_scan, gaps_of
 from .rules import CODES, judge
 from .rules.contract import DeclaredBatch, DeclaredSamples, Expect, as_expect
-from .rules.failures import FailedLoader
+from .rules.loaders import FailedLoader
 from .rules.preprocessing import is_like_train
 from .stats.normalize import find_normalizers, has_unfilled, pass_unfilled, tapped
 from .stats.ownership import PastLoader, Statistics

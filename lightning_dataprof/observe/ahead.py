@@ -186,8 +186,7 @@ def _read_samples(loader: Loader, plan: Sequence[int], detailed: set[int], reade
     if scan.read < len(plan):
         scan.stopped_by = scan.stopped_by or _gap(loader, Why.NO_TIME)
     _drop_doubtful_failures(scan)
-    scan = replace(scan)  # without what was worked out from the dropped samples
-    return scan
+    return replace(scan)  # without what was worked out from the dropped samples
 
 
 def _drop_doubtful_failures(scan: Scan) -> None:

@@ -1,4 +1,4 @@
-"""Records one step of the model on one batch, from the operations that a `Observer` shows it."""
+"""Records one step of the model on one batch, from the operations that an `Observer` shows it."""
 
 from __future__ import annotations
 

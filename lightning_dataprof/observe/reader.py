@@ -19,7 +19,7 @@ from .generators import reseed
 from .loader import Loader
 from .messages import comes_from_forking
 from .objects import replaced
-from .sample import DETAILED, PICTURED, Sample, chains_in
+from .sample import DETAILED, PICTURED, WHOLE_BATCHES_ONLY, Sample
 from .trace import Tracer, contents
 from .values import describe, digest
 
@@ -116,7 +116,7 @@ class SampleReader:
             if again is not None:
                 error, tracer = again, detailed_tracer
             elif in_a_batch:
-                sample.opaque = "the dataset reads whole batches only, through __getitems__"
+                sample.opaque = WHOLE_BATCHES_ONLY
                 return None
         sample.failure = describe_failure(error, tracer)
         if sample.failure.from_forking or (asked_for_pid and in_child() and not self.loader.forks_workers):
@@ -178,7 +178,7 @@ class SampleReader:
         with contextlib.suppress(TooComplex):  # said when the batches flow
             sample.collated_bytes = sum(map(leaf_bytes, fields(batch).values())) / len(pair)
             sample.collated_samples = count_samples(batch, len(pair)) / len(pair)
-        sample.steps += chains_in([step for step in tracer.steps() if step.position or step.mean])[0]
+        sample.note_collating(tracer)
         return True
 
 

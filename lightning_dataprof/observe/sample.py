@@ -19,6 +19,7 @@ from .values import Value, describe
 
 DETAILED = 12  # samples of a loader whose every step is described
 PICTURED = 3  # of those, how many keep their thumbnails
+WHOLE_BATCHES_ONLY = "the dataset reads whole batches only, through __getitems__"
 _FILE_START = 2**18  # bytes that stand for a file's content
 
 
@@ -88,9 +89,13 @@ class Sample:
             self.steps = tracer.steps()
             self.stored = next(map(stored_rows, reversed(tracer.datasets())), {})
 
+    def note_collating(self, tracer: Tracer) -> None:
+        """Add the transforms that a collate_fn ran, for one of the samples that it was given."""
+        self.steps += _chains_in([step for step in tracer.steps() if step.position or step.mean])[0]
+
     def split_chains(self) -> None:
         """For a read that may have made several samples, as a stream that batches or shuffles does."""
-        self.steps, *others = chains_in(self.steps)
+        self.steps, *others = _chains_in(self.steps)
         self.other_chains = others[:DETAILED]
 
     def drop_pictures(self) -> None:
@@ -101,7 +106,7 @@ class Sample:
             value.picture = None
 
 
-def chains_in(steps: list[Step]) -> list[list[Step]]:
+def _chains_in(steps: list[Step]) -> list[list[Step]]:
     """Steps that were run on several samples in one go, cut wherever the first of them comes again."""
     starts = [at for at, step in enumerate(steps) if str(step) == str(steps[0])] or [0]
     return [steps[start:end] for start, end in zip(starts, [*starts[1:], len(steps)])]

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 
-from .objects import is_user_code
+from .objects import LIGHTNING, is_user_code
 
 _LONGEST_LINE = 110
 
@@ -22,6 +22,10 @@ def frames_of(error: BaseException) -> list[FrameType]:
 
 def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", ""))
+
+
+def raised_by_lightning(error: BaseException) -> bool:
+    return module_of(frames_of(error)[-1]).partition(".")[0] in LIGHTNING
 
 
 def _is_users(frame: FrameType) -> bool:

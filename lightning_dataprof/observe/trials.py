@@ -21,9 +21,8 @@ from .fields import TooComplex, count_samples
 from .loader import Loader, Venue
 from .messages import Says
 from .model import BatchKind, ModelStep, ModelStepFailure, ModelStepRecorder, ModelStepSeen
-from .objects import LIGHTNING
 from .scan import Scan
-from .stack import frames_of, module_of
+from .stack import raised_by_lightning
 from .trace import Tracer
 
 LARGEST_COPY = 256 * 2**20  # bytes of weights; a model on the CPU is copied by the fork, at any size
@@ -208,17 +207,13 @@ def _attempt_with_control(model: torch.nn.Module, stepper: Stepper, trial: Trial
             seen, error = _attempt(model, stepper, trial, alone=True)
     except _NoBatch as missing:
         return _Outcome(seen if trial.control is None else None, str(missing))
-    if error is not None and seen.failure is not None and (_needs_a_run(error) or not seen.failure.about_data):
+    if error is not None and seen.failure is not None and (raised_by_lightning(error) or not seen.failure.about_data):
         return _Outcome(None, f"the step does not work outside the run ({seen.failure.text})")
     return _Outcome(seen)
 
 
 class _NoBatch(Exception):
     pass
-
-
-def _needs_a_run(error: Exception) -> bool:
-    return module_of(frames_of(error)[-1]).partition(".")[0] in LIGHTNING
 
 
 def _attempt(

@@ -136,9 +136,10 @@ def _moved(loader: Loader, venue: Venue, may_write: bool) -> Loader:
         raise Unreadable(f"the data holds a {held}, so reading could use it up")
     if loader.stream and any(isinstance(node, socket.socket) for node in walk(loader.uses)):
         raise Unreadable("the stream holds a connection, so reading could use it up")
-    if loader.stream and holds_writable_file(loader.uses):
+    has_writable_file = holds_writable_file(loader.uses)
+    if loader.stream and has_writable_file:
         raise Unreadable("the stream holds a file that is open for writing, so reading could use it up")
-    may_write = may_write or holds_writable_file(loader.uses)
+    may_write = may_write or has_writable_file
     moved = replace(loader, venue=venue, may_write=may_write)
     moved.reaches_out = loader.reaches_out or may_write or shares_state_with_copies(loader.uses)
     if venue is Venue.WORKERS:

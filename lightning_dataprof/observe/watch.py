@@ -28,7 +28,7 @@ from .failure import Failure, describe_failure
 from .loader import Loader
 from .objects import library_of, replaced, walk
 from .record import Notes
-from .sample import DETAILED, PICTURED, Sample, chains_in
+from .sample import DETAILED, PICTURED, WHOLE_BATCHES_ONLY, Sample
 from .scan import BadBatch
 from .stack import frames_of
 from .trace import Tracer, contents
@@ -243,7 +243,7 @@ class _Spy:
                 self._note_bad_batch(error, items)
             raise
         for sample in traced:
-            sample.steps += chains_in([step for step in tracer.steps() if step.position or step.mean])[0]
+            sample.note_collating(tracer)
         return batch
 
     def send(self) -> None:
@@ -261,7 +261,7 @@ class _Spy:
     def _note_item(self, sample: Sample, item: Any, tracer: Tracer, whole_batch: bool) -> None:
         sample.note_trace(tracer)
         if whole_batch and not (isinstance(item, list) and item):
-            sample.opaque = "the dataset reads whole batches only, through __getitems__"
+            sample.opaque = WHOLE_BATCHES_ONLY
         else:
             sample.note_item(item[0] if whole_batch else item, tracer)
         if sample.detailed:

@@ -1,29 +1,25 @@
-"""Samples that cannot be read or collated. Of the rules on a `FailedSample`, the first that fits explains it."""
+"""Samples that cannot be read. Of the rules on a `FailedSample`, the first that fits explains it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from ..findings import DataProfError, Place, Severity
+from ..findings import DataProfError
 from ..observe.ahead import PATIENCE
 from ..observe.child import Ending
-from ..observe.failure import Failure, Misuse
-from ..observe.fields import FieldPath, field_name
+from ..observe.failure import Misuse
 from ..observe.messages import Says
-from ..observe.record import Record
 from ..observe.repairs import Repair
 from ..observe.sample import Sample
-from ..observe.scan import FailedSample, Scan, ScanRecord
+from ..observe.scan import FailedSample, Scan
 from ..observe.trace import Step
-from ..observe.values import MOST_COLOURS, Value
+from ..observe.values import MOST_COLOURS
 from ..words import counted, numbers
 from .registry import Hit, rule
 
 _SLOWER_THAN_THE_REST = 20  # times the slowest other sample, before one is said to hang
 _FEWEST_TIMED = 4  # other samples
-_SHORTEST_WAVEFORM = 16
 _MODES = {"L": "greyscale", "1": "black and white", "P": "a palette image", "LA": "greyscale with alpha"}
 CHANNELS_FIX = "convert every image with .convert('RGB'), give one mean and std per channel, or use AutoNormalize()"
 # For each repair that a failing step accepted: what it needs, and the fix.
@@ -125,10 +121,12 @@ def normalize_has_other_channels(failed: FailedSample) -> Iterator[Hit]:
 
 def wrong_channels(step: Step, sample: Sample | None) -> str:
     channels = counted(step.got.shape[-3], "channel")
-    return f"{step.name} has {len(step.mean)} means but the image has {channels}, {step.got.brief}{_file_mode(sample)}"
+    return (
+        f"{step.name} has {len(step.mean)} means but the image has {channels}, {step.got.brief}{file_mode_of(sample)}"
+    )
 
 
-def _file_mode(sample: Sample | None) -> str:
+def file_mode_of(sample: Sample | None) -> str:
     if sample is None or not sample.file_mode:
         return ""
     meaning = f" ({_MODES[sample.file_mode]})" if sample.file_mode in _MODES else ""
@@ -227,132 +225,3 @@ def hangs(scan: Scan) -> Iterator[Hit]:
         if lost and lost.ending is Ending.HUNG and lost.seconds > _SLOWER_THAN_THE_REST * slowest:
             message = f"reading this sample hangs or is very slow: it had not returned after {lost.seconds:.1f} s"
             yield Hit(message, scan.place().at(sample), severity="warning" if lost.seconds >= PATIENCE else "note")
-
-
-@rule("cannot-collate", "error", fix="check that collate_fn can take what the dataset returns")
-def cannot_collate(scan: Scan) -> Iterator[Hit]:
-    if scan.bad_batch is None or not scan.typical:
-        return
-    failure, usual = scan.bad_batch.failure, scan.typical[0]
-    batch = [scan.sample(index) for index in scan.bad_batch.indices]
-    severity: Severity = "warning" if scan.loader.assumed else "error"
-    odd = next((sample for sample in batch if sample.fields and _difference(sample, usual) is not None), None)
-    path = None if odd is None else _difference(odd, usual)
-    if odd is None or path is None or (scan.loader.own_collate and failure.line):
-        message, fix = _unstackable(usual, failure)
-        culprit = next((sample for sample in batch if sample.uncollatable), batch[0])
-        yield Hit(message, scan.place().at(culprit), fix, severity, failure.text, cause=failure.error)
-        return
-    message, fix = _mismatch(odd, usual, path)
-    alike = [odd, *(sample for sample in scan.good if sample is not odd and _difference(sample, usual) == path)]
-    yield Hit(message, scan.place().at(odd), fix, severity, failure.text, alike, path, failure.error)
-
-
-def _difference(odd: Sample, usual: Sample) -> FieldPath | None:
-    for path in (*odd.fields, *usual.fields):
-        a, b = odd.fields.get(path), usual.fields.get(path)
-        if a is None or b is None or a.shape != b.shape or (a.kind != b.kind and not (a.numeric and b.numeric)):
-            return path
-    return next((path for path, value in odd.fields.items() if value.dtype != usual.fields[path].dtype), None)
-
-
-def _mismatch(odd: Sample, usual: Sample, path: FieldPath) -> tuple[str, str]:
-    """The message and the fix for two samples that differ in a field."""
-    a, b, name = odd.fields.get(path), usual.fields.get(path), field_name(path)
-    if a is not None and a.kind == "None":
-        message = f"{name} is None here" + (f", after the dataset caught {odd.swallowed}" if odd.swallowed else "")
-        return message, "leave such samples out of the dataset, or give the loader a collate_fn that drops them"
-    if a is None or b is None:
-        message = f"{name} is only in one of {odd} and {usual}"
-        return message, "return the same fields for every sample, or write a collate_fn"
-    message = f"{name} is {a} here but {b} in {usual}, so they cannot share a batch"
-    if a.chw and b.chw and a.chw[0] != b.chw[0]:
-        return message + _file_mode(odd), "convert every image to one mode, as in Image.open(path).convert('RGB')"
-    if a.chw and b.chw and a.size != b.size:
-        sizer = next((step for step in reversed(odd.steps) if step.got.size != step.gave.size != ()), None)
-        if sizer is not None:
-            message += f"; {sizer} keeps the aspect ratio or picks the size"
-        elif odd.steps or odd.detailed:
-            message += "; no step sets the size"
-        return message, f"give both sides, as in Resize({b.size}), or crop to one size"
-    if len(a.shape) != len(b.shape):
-        return message, "give every sample the same axes, with unsqueeze or squeeze"
-    if a.shape[1:] == b.shape[1:] != () and a.shape[0] <= MOST_COLOURS and a.shape[-1] > _SHORTEST_WAVEFORM:
-        return message, "give every sample the same number of channels, such as by mixing stereo down to mono"
-    return message, "pad or cut to one length, or give the loader a collate_fn that pads or keeps lists"
-
-
-def _unstackable(sample: Sample, failure: Failure) -> tuple[str, str]:
-    """The message and the fix for samples that are alike and still fail."""
-
-    def is_unusable(value: Value) -> bool:
-        return value.kind == "PIL" or not (value.dtype or value.kind in ("str", "bytes", "list", "tuple"))
-
-    path = next((path for path, value in sample.fields.items() if is_unusable(value)), None)
-    if failure.line:
-        return f"collating fails in {failure.line}", ""
-    if path is None:
-        return "collating fails on these samples", ""
-    value, name = sample.fields[path], field_name(path)
-    if value.kind == "PIL":
-        return f"{name} is still a {value}; no transform converts it to a tensor", "end the transform with ToTensor()"
-    return f"{name} is {value}, which cannot be collated", "return tensors, numbers or strings, or write a collate_fn"
-
-
-@dataclass
-class FailedLoader(ScanRecord):
-    """A loader that raised in the run, where no sample could be shown to be the cause."""
-
-    failure: Failure
-    read_again: list[int]  # the samples of its batch, if they were read again and worked
-
-
-@rule("loader-fails", "error", fix="see the exception that this one is chained to")
-def loader_fails(failed: FailedLoader) -> Iterator[Hit]:
-    failure = failed.failure
-    message = "the loader failed" + (f" in {failure.line}" if failure.line else "")
-    batch = ", ".join(str(failed.scan.sample(index)) for index in failed.read_again[:3])
-    message += f", in the batch of {batch}, ..., though reading those samples again works" if batch else ""
-    fix = "use fewer workers, or enlarge /dev/shm" if Says.OUT_OF_SHARED_MEMORY.fits(failure.text) else ""
-    yield Hit(message, fix=fix, note=failure.text)
-
-
-@dataclass
-class FailedHook(Record):
-    """A loader hook, such as `train_dataloader`, that raised."""
-
-    name: str  # of its split
-    failure: Failure
-    empty_dataset: str  # the type of the dataset, if a DataLoader refused it for having no samples
-    would_fail_in_a_run: bool
-    one_cause = True
-
-    @property
-    def split(self) -> str:
-        return self.name
-
-    def place(self) -> Place:
-        return Place(frozenset([self.name]), f"{self.name} data")
-
-
-EMPTY_FIX = "check the folder, the file extension and the sizes of the split"
-
-
-@rule("empty-split", "error", fix=EMPTY_FIX)
-def shuffles_nothing(failed: FailedHook) -> Iterator[Hit]:
-    """A shuffling DataLoader refuses an empty dataset, with a message about `num_samples`."""
-    if failed.empty_dataset:
-        message = f"the {failed.split} dataset is empty: {failed.empty_dataset} has no samples"
-        yield Hit(message, cause=failed.failure.error)
-
-
-@rule("loader-fails", "error", fix="call it by itself to see it fail")
-def hook_fails(failed: FailedHook) -> Iterator[Hit]:
-    if failed.would_fail_in_a_run:
-        failure = failed.failure
-        yield Hit(
-            f"{failed.split}_dataloader() fails",
-            failed.place().at(failure.line),
-            note=failure.text,
-            cause=failure.error,
-        )

@@ -13,7 +13,7 @@ from ..observe.roles import Role
 from ..observe.scan import Comparison, Scan, unread
 from ..observe.workers import StreamRepeats
 from ..words import counted
-from .failures import EMPTY_FIX
+from .loaders import EMPTY_FIX
 from .registry import FEWEST_SAMPLES, Hit, rule
 
 _HIDDEN_FOLDER = re.compile(r"\.\w|__MACOSX|__pycache__")

@@ -81,7 +81,7 @@ def all_pictures_alike(scan: Scan) -> Iterator[Hit]:
         message += f"; {wiper.name} turns {wiper.got.dtype} {wiper.got.span} into that"
     elif sample.steps and (stored := sample.steps[0].got).lo == stored.hi:
         message += f"; the stored {stored.dtype} data is all {stored.lo:g} already"
-    severity: Severity = "note" if scan.main and not sample.steps else "warning"  # placeaffected, as in a smoke test
+    severity: Severity = "note" if scan.main and not sample.steps else "warning"  # placeholders, as in a smoke test
     fix = "look for a cast to integers, or clipping, that wipes values out"
     yield Hit(message, scan.place().at(sample, wiper), fix, severity)
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
@@ -26,6 +26,7 @@ from .shortcuts import in_memory
 from .stream import read_stream
 from .survey import NeedsAugmentations, names_reached
 
+Result = TypeVar("Result")
 _PIN = "pin the values: AutoNormalize(stats=Stats(mean, std))"
 
 
@@ -58,13 +59,8 @@ def compute_stats(
     check_tolerance(tolerance)
     loader = Loader.of(data)
     settings: Any = {"field": field, "channel_axis": channel_axis, "nodata": nodata, "tolerance": tolerance}
-    job = in_first_venue(Job(loader, max_samples=max_samples, trusted=True, workers=workers, **settings))
-    while True:
-        try:
-            stats = estimate(_up_to_an_unfilled_step(replace(job, indices=split_of(job.loader)))).stats()
-            break
-        except Obstructed as obstruction:
-            job = in_next_venue(job, obstruction.obstacle)
+    job = Job(loader, max_samples=max_samples, trusted=True, workers=workers, **settings)
+    stats = in_any_venue(job, lambda job: estimate(_up_to_an_unfilled_step(job))).stats()
     for finding in judge([Computed("statistics", stats.std)], Log()):
         warnings.warn(str(finding), DataProfWarning, stacklevel=2)
     return stats
@@ -102,6 +98,16 @@ def _up_to_an_unfilled_step(job: Job) -> Job:
     if name is not None and job.field is not None:
         raise _refused(job, "field= would have to be read past an AutoNormalize that has no statistics")
     return job if name is None else replace(job, name=name, visits=1)
+
+
+def in_any_venue(job: Job, work: Callable[[Job], Result]) -> Result:
+    """Do the work on the loader's split, in the first venue that is not in its way."""
+    job = in_first_venue(job)
+    while True:
+        try:
+            return work(replace(job, indices=split_of(job.loader)))
+        except Obstructed as obstruction:
+            job = in_next_venue(job, obstruction.obstacle)
 
 
 def in_first_venue(job: Job) -> Job:

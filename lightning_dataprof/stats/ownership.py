@@ -16,7 +16,7 @@ from ..observe.machine import ALONE, Ranks
 from ..rules import judge
 from ..rules.statistics import Computed, Kept
 from ..words import error_text
-from .engine import estimate, in_first_venue, in_next_venue, split_of
+from .engine import estimate, in_any_venue, in_first_venue, in_next_venue, split_of
 from .job import Downstream, Estimate, Job, Obstructed
 from .normalize import AutoNormalize, find_normalizers
 from .result import Stats, unavailable
@@ -104,12 +104,7 @@ def filled_for_a_while(loader: Loader) -> Iterator[None]:
 def _names_reached_anyhow(loader: Loader) -> list[str]:
     """If it cannot be read, all that it holds."""
     try:
-        job = in_first_venue(Job(loader))
-        while True:
-            try:
-                return list(names_reached(replace(job, indices=split_of(job.loader))))
-            except Obstructed as obstruction:
-                job = in_next_venue(job, obstruction.obstacle)
+        return list(in_any_venue(Job(loader), names_reached))
     except DataProfError:
         return [step.name for step in find_normalizers(loader.uses)]
 

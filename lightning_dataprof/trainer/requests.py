@@ -20,9 +20,8 @@ from ..observe.failure import Failure
 from ..observe.generators import RandomState, generators_kept
 from ..observe.libraries import unwrapped_loader
 from ..observe.loader import Loader
-from ..observe.objects import LIGHTNING
-from ..observe.stack import frames_of, module_of
-from ..rules.failures import FailedHook
+from ..observe.stack import frames_of, raised_by_lightning
+from ..rules.loaders import FailedHook
 from ..words import error_text
 from . import hooks
 
@@ -91,7 +90,7 @@ def failed_hook(split: str, error: Exception, outside_a_run: bool = False) -> Fa
     datasets = (arguments.get("dataset") for arguments in building)
     empty = next((type(d).__name__ for d in datasets if isinstance(d, Sized) and not len(d)), "")
     # Outside a run `self.trainer` is None, or raises. Other splits may simply not be set up.
-    lacks_trainer = module_of(frames[-1]).partition(".")[0] in LIGHTNING or getattr(error, "obj", 0) is None
+    lacks_trainer = raised_by_lightning(error) or getattr(error, "obj", 0) is None
     return FailedHook(split, Failure.of(error), empty, outside_a_run and split == "train" and not lacks_trainer)
 
 
