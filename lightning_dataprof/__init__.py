@@ -8,8 +8,10 @@ from .stats.engine import compute_stats
 from .stats.metric import ChannelStats
 from .stats.normalize import AutoNormalize
 from .stats.result import Stats
+from .stats.weights import forget_stats
 from .trainer.callback import DataProfiler
 from .trainer.check import check
+from .trainer.fill import fill_stats
 from .trainer.mixin import DataProfMixin
 
 __all__ = [
@@ -25,5 +27,7 @@ __all__ = [
     "Stats",
     "check",
     "compute_stats",
+    "fill_stats",
+    "forget_stats",
     "tune_loader",
 ]

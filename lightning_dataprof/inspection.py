@@ -6,7 +6,7 @@ Loaders come in; `observe` makes records of them; `rules` turn those into findin
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -22,6 +22,7 @@ from .observe.limits import Limited
 from .observe.loader import Loader
 from .observe.machine import ALONE, Ranks
 from .observe.model import ModelStep
+from .observe.preparation import FirstLayer, Preparation
 from .observe.record import Record
 from .observe.roles import Role
 from .observe.sample import DETAILED
@@ -34,10 +35,11 @@ from .report.scans import enter_scan, gaps_of
 from .rules import CODES, judge
 from .rules.contract import DeclaredBatch, DeclaredSamples, Expect, as_expect
 from .rules.loaders import FailedLoader
-from .rules.preprocessing import is_like_train
+from .rules.preprocessing import FirstInputs, Remembered, is_like_train
 from .stats.normalize import find_normalizers, has_unfilled, pass_unfilled, tapped
 from .stats.ownership import PastLoader, Statistics
-from .stats.result import Stats
+from .stats.remembered import remembered_preparation
+from .stats.result import Memento, Stats
 
 # Shares of the time budget. The rest is for the rules, and for ending children.
 READING_SHARE, TRYING_SHARE = 0.55, 0.25
@@ -96,6 +98,9 @@ class Inspection:
         self.scans: dict[str, Scan] = {}  # by loader name
         self.train: Scan | None = None  # what the other splits are compared with
         self.held_back: list[Loader] = []  # to be read again once the start hooks have run
+        self.first_layers: dict[str, FirstLayer] = {}  # by loader name
+        self.trained_on = Memento()  # in a run that does not train: what the weights remember
+        self.on_training_data_seen: Callable[[], None] = lambda: None  # `memento` has more to say
         self._train_is_a_preview = False
         self._reading_seconds = options.budget * READING_SHARE
 
@@ -115,7 +120,9 @@ class Inspection:
             self.statistics.fill(loaders, self.ranks)
             if self.statistics.has_seen_training_data or not self.asked_for:
                 self.statistics.refuse_unfilled(loaders)
-        self.report.stats = {name: Stats.from_dict(stats) for name, stats in self.statistics.saved.items()}
+            self.statistics.watch_streams(() if self.asked_for else loaders)
+        at_hand = self.report.all_stats = {name: Stats.from_dict(one) for name, one in self.statistics.saved.items()}
+        self.report.stats = {name: stats for name, stats in at_hand.items() if name in self.statistics.applied}
 
     def read_ahead(self, loaders: Sequence[Loader], others_to_come: Sequence[str] = ()) -> None:
         def weight(split: str) -> float:
@@ -147,6 +154,8 @@ class Inspection:
             with self.log.protect(f"judging {loader.name} samples"):
                 self.judge_and_log(self._records_of(self.scans[loader.name]))
                 self._describe(self.scans[loader.name])
+        with self.log.protect("remembering the training data"):
+            self.on_training_data_seen()
         if self.train is not None and self._train_is_a_preview:  # say so if what fails here fails in train too
             causes = {(finding.code, finding.subject) for finding in self.report.errors}
             failed = (record for record in self.train.records() if isinstance(record, FailedSample))
@@ -261,6 +270,24 @@ class Inspection:
             self.judge_and_log(self._comparisons(scan))
         return any(self.log.stops(finding.code, finding.severity) for finding in findings)
 
+    def judge_first_layer(self, scan: Scan, layer: FirstLayer) -> None:
+        """Compare what it has been given with what it gets from train, or got when the weights were trained."""
+        self.first_layers[scan.loader.name] = layer
+        self.judge_and_log(self._remembered(scan))
+        trains = self.first_layers.get(self.train.loader.name) if self.train else None
+        for name, other in self.first_layers.items() if trains else ():
+            if trains and name in self.scans and self.scans[name].split != "train":
+                self.judge_and_log([FirstInputs(self.scans[name], other, trains)])
+        self.on_training_data_seen()
+
+    def memento(self) -> Memento:
+        """What weights that are trained in this run should remember."""
+        statistics = self.statistics
+        in_use = statistics.applied if statistics.has_computed else statistics.saved
+        stats = {name: entry for name, entry in statistics.saved.items() if name in in_use}
+        is_seen = self.train is not None and not self._train_is_a_preview
+        return Memento(stats, self._preparation(self.train).to_dict() if self.train and is_seen else None)
+
     def _check_contract_on_a_batch(self, scan: Scan) -> None:
         """With a collate_fn of the user's own, the samples do not tell what the batches will be."""
         trial, loader = ordinary_trial(scan), scan.read_from or scan.loader
@@ -329,6 +356,15 @@ class Inspection:
         if self.options.expect:
             yield DeclaredSamples(scan, self.options.expect)
         yield from self._comparisons(scan)
+        yield from self._remembered(scan)
+
+    def _preparation(self, scan: Scan) -> Preparation:
+        return Preparation.of(scan, self.first_layers.get(scan.loader.name), bool(self.statistics.applied))
+
+    def _remembered(self, scan: Scan) -> Iterator[Remembered]:
+        if before := remembered_preparation(self.trained_on, self.statistics.applied):
+            unused = sorted(self.trained_on.stats.keys() - self.statistics.applied)
+            yield Remembered(scan, self._preparation(scan), before, unused)
 
     def _comparisons(self, scan: Scan) -> Iterator[Comparison]:
         """Of this split with train; or, if it is train, of every other split that has come before it."""

@@ -107,6 +107,6 @@ def test_a_fault_of_ours_does_not_break_the_mixins_setup(monkeypatch):
 
 
 def test_a_fault_in_the_statistics_stops_the_run(monkeypatch):
-    monkeypatch.setattr("lightning_dataprof.stats.ownership.estimate", None)
+    monkeypatch.setattr("lightning_dataprof.stats.fitting.estimate", None)
     with pytest.raises(DataProfError, match="stats-unavailable"):
         trainer(profiler()).fit(Model(), datamodule=Data(Pairs(X, AutoNormalize())))

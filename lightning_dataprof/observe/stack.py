@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import functools
 import linecache
 import os
@@ -13,6 +14,7 @@ from types import CodeType, FrameType
 from .objects import LIGHTNING, is_user_code
 
 _LONGEST_LINE = 110
+_CALLED_BY_USERS = ("lightning_dataprof.stats.normalize", "lightning_dataprof.stats.albumentations")
 
 
 def frames_of(error: BaseException) -> list[FrameType]:
@@ -49,7 +51,7 @@ def _running() -> Iterator[tuple[FrameType, int]]:
     left_ours = False
     for frame, number in traceback.walk_stack(None):
         ours = module_of(frame).startswith("lightning_dataprof.")
-        if ours and left_ours and frame.f_code.co_name != "forward":  # an AutoNormalize is the user's to call
+        if ours and left_ours and module_of(frame) not in _CALLED_BY_USERS:
             return
         left_ours |= not ours
         yield frame, number
@@ -74,6 +76,23 @@ def _caught_at(code: CodeType, line: int) -> frozenset[str]:
                 clause = handler.type or ast.Name("BaseException")
                 caught |= {name.id for name in ast.walk(clause) if isinstance(name, ast.Name)}
     return frozenset(caught)
+
+
+@functools.lru_cache(maxsize=4096)
+def may_catch(code: CodeType) -> bool:
+    """Whether a function has an `except` or a `suppress`. Without its source, a `with` counts too."""
+    tree = _parsed(code.co_filename)
+    if tree is None:
+        return "POP_EXCEPT" in {op.opname for op in dis.get_instructions(code)}
+    lines = {line for _, _, line in code.co_lines()}
+    return bool(lines & _catching_lines(tree))
+
+
+@functools.lru_cache(maxsize=32)
+def _catching_lines(tree: ast.Module) -> set[int]:
+    nodes = list(ast.walk(tree))
+    calls = [node for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("suppress")]
+    return {call.lineno for call in calls} | {node.lineno for node in nodes if isinstance(node, ast.ExceptHandler)}
 
 
 @functools.lru_cache(maxsize=32)

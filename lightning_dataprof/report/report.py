@@ -53,7 +53,7 @@ class Report:
         not_checked: What could not be seen, and why.
         memory: What each split weighs.
         speed: How fast each split ran, and what to change.
-        stats: The statistics of each AutoNormalize, by name. The unnamed one is "default".
+        stats: The statistics of each AutoNormalize that the run applies, by name. The unnamed one is "default".
         read: For each split, how many samples were read, and of how many.
         steps: For each split, what each transform gave.
     """
@@ -66,6 +66,7 @@ class Report:
     read: dict[str, tuple[int, int]] = field(default_factory=dict)
     steps: dict[str, list[StepRow]] = field(default_factory=dict)
     gaps: list[Gap] = field(default_factory=list, compare=False, repr=False)  # what `not_checked` is rendered from
+    all_stats: dict[str, Stats] = field(default_factory=dict, compare=False, repr=False)  # also those no step applies
 
     @classmethod
     def of_nothing(cls, why: Gap) -> Report:
@@ -95,7 +96,7 @@ class Report:
 
     def to_json(self) -> str:
         findings = [{name: getattr(finding, name) for name in _SAVED_OF_A_FINDING} for finding in self.findings]
-        rest = {name: value for name, value in vars(self).items() if name not in ("findings", "gaps")}
+        rest = {name: value for name, value in vars(self).items() if name not in ("findings", "gaps", "all_stats")}
         return json.dumps({"format": FORMAT, "findings": findings, **rest}, default=asdict, indent=1)
 
     def save(self, path: str | os.PathLike[str]) -> None:

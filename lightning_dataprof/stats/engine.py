@@ -19,12 +19,12 @@ from ..rules import judge
 from ..rules.statistics import Computed
 from .axes import Axis
 from .indexed import IndexedPass
-from .job import Estimate, Job, Obstructed
+from .job import STREAM_LIMIT, Estimate, Job, NeedsAugmentations, Obstructed
 from .normalize import check_tolerance, find_normalizers, has_unfilled
 from .result import Stats, unavailable
 from .shortcuts import in_memory
 from .stream import read_stream
-from .survey import NeedsAugmentations, names_reached
+from .survey import names_reached
 
 Result = TypeVar("Result")
 _PIN = "pin the values: AutoNormalize(stats=Stats(mean, std))"
@@ -37,7 +37,7 @@ def compute_stats(
     field: int | str | None = None,
     channel_axis: Axis = "auto",
     nodata: float | None = None,
-    max_samples: int = 1_000_000,
+    max_samples: int = STREAM_LIMIT,
     workers: int | None = None,
 ) -> Stats:
     """Per-channel mean and std of a dataset, a loader's split, an array of samples, or a stream.
@@ -50,7 +50,7 @@ def compute_stats(
         field: A position or key in the sample; nested keys are joined by dots. By default, the first array or image.
         channel_axis: The axis of one sample that holds its channels. None pools all values; "auto" infers it.
         nodata: A value to leave out, such as -9999 or NaN.
-        max_samples: Give up on a stream with no length that has not ended or settled by then.
+        max_samples: Where to stop a stream with no length. Its values are then kept only if they hold still.
         workers: How many processes read; by default, one per core. The result does not depend on it.
 
     Raises:
@@ -61,7 +61,7 @@ def compute_stats(
     settings: Any = {"field": field, "channel_axis": channel_axis, "nodata": nodata, "tolerance": tolerance}
     job = Job(loader, max_samples=max_samples, trusted=True, workers=workers, **settings)
     stats = in_any_venue(job, lambda job: estimate(_up_to_an_unfilled_step(job))).stats()
-    for finding in judge([Computed("statistics", stats.std)], Log()):
+    for finding in judge([Computed("statistics", stats.std, stats.exact)], Log()):
         warnings.warn(str(finding), DataProfWarning, stacklevel=2)
     return stats
 
@@ -81,7 +81,7 @@ def split_of(loader: Loader) -> Indices:
         raise Obstructed(indices, loader.number)
     if indices is None or isinstance(indices, Lost):
         message = f"cannot tell which samples the {type(loader.sampler).__name__} can yield"
-        fix = "pin the values: AutoNormalize(stats=compute_stats(Subset(dataset, train_indices)))"
+        fix = "give the training samples as a dataset: fill_stats(Subset(dataset, indices)), or compute_stats of that"
         raise unavailable(message, fix, str(loader.place("loader")))
     if not len(indices):
         raise unavailable("the dataset is empty", "check the folder and the sizes of the split", str(loader.place()))
@@ -133,9 +133,9 @@ def in_next_venue(job: Job, obstacle: Lost) -> Job:
 
 
 def _refused(job: Job, reason: str) -> Exception:
-    fix = _PIN
+    fix = _PIN if job.name or not job.trusted else "read a copy of the data that reading does not change"
     if job.loader.stream and not job.trusted:
-        fix = f"if reading it twice does no harm, pass AutoNormalize(stats=compute_stats(stream)); or {_PIN}"
+        fix = f"if reading it twice does no harm, call fill_stats(stream) before the run; or {_PIN}"
     return unavailable(f"the data is not read for statistics: {reason}", fix, job.place)
 
 

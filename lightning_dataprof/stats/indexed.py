@@ -13,15 +13,19 @@ import numpy as np
 
 from ..observe.child import LONGEST_WAIT, Lost
 from ..observe.datasets import as_indices, shuffled, take
+from ..observe.fallbacks import Swallowed
 from .cache import CacheEntry
+from .fallbacks import rule_out_our_doing
 from .job import Estimate, Job
 from .moments import Moments, Rows, error_bound, spread_sums
-from .reading import SampleError
+from .reading import SampleError, makers
 from .result import unavailable
 from .shortcuts import ArrayShortcut, FolderShortcut, Shortcut, find_shortcut, in_memory
-from .survey import caught, explain, makers, survey, surveyed
+from .survey import caught, explain, survey, surveyed
 
 READ_WHOLE = 10_000  # a split up to this size is read whole, and a larger one at least this far
+MOST_READ = 10_000_000  # samples, after which reading stops even if the values are not known to the tolerance
+_LARGEST_ROW = 4096  # elements in a row of a table, or in a window of a series
 _WORTH_A_READER = 0.05  # seconds of reading for each child
 _SLOWER_THAN_SURVEYED = 20  # times; a sample may take this much longer before it counts as hung
 _ELEMENTS_PER_CHUNK, _SMALLEST_CHUNK = 2**21, 8
@@ -42,6 +46,9 @@ class IndexedPass:
         self.reader, self.plain = self.look.reader, Moments.of(self.look.rows)
         leaves = [part.dataset for part in job.loader.layout.parts(job.indices)]
         self.sampling = job.tolerance > 0 and len(job.indices) > READ_WHOLE and not all(map(in_memory, leaves))
+        # One row in a million can hold a column's whole variance, so no sample of a table has a bound.
+        self.is_table = len(self.reader.shape) <= 2 and self.reader.elements <= _LARGEST_ROW
+        self.sampling &= not self.is_table or len(job.indices) > MOST_READ
         self.reader.may_pool = not self.sampling
         found = {id(leaf): find_shortcut(leaf, self.reader) for leaf in leaves}
         # An array is reduced many samples at a time, which would hide how they differ.
@@ -101,11 +108,11 @@ class IndexedPass:
         return (Rows.join(found) if found else None), len(chosen)
 
     def _chunk(self, number: int) -> Any:
-        def reduce() -> tuple[Moments | None, np.ndarray | float, int]:
+        def reduce() -> tuple[Moments | None, np.ndarray | float, int, dict[Swallowed, int]]:
             positions = range(len(self.job.indices))[number * self.size :][: self.size]
             rows, samples = self._rows(self._order(positions), number, self.shortcuts)
             spread = spread_sums(rows, self.plain.mean) if rows and self.sampling else 0.0
-            return rows and Moments.of(rows), spread, samples
+            return rows and Moments.of(rows), spread, samples, self.reader.take_swallowed()
 
         return caught(reduce)
 
@@ -136,17 +143,24 @@ class IndexedPass:
         job, population = self.job, len(self.job.indices)
         total: Any = None
         sums: Any = 0.0
-        samples = 0
+        samples, error = 0, 0.0
+        swallowed: dict[Swallowed, int] = {}
         with job.progress(population) as bar, contextlib.closing(self._all_chunks()) as chunks:
             for number, chunk in enumerate(chunks, 1):
                 if isinstance(chunk, (Lost, SampleError)):
                     raise explain(job, chunk)
-                moments, spread, count = chunk
+                moments, spread, count, in_chunk = chunk
                 total = total.merge(moments) if total and moments else total or moments
                 sums, samples, unread = sums + spread, samples + count, 1 - number * self.size / population
+                swallowed = in_chunk | swallowed
                 bar.update(count)
-                if self.sampling and samples >= READ_WHOLE and unread > 0 and total.weight.min() > 0:
-                    error = error_bound(total, sums, self.plain.mean, unread)
-                    if error <= job.tolerance:
-                        return Estimate(total, samples, population, max(error, 1e-12), self.reader.axis)
-        return Estimate(total, samples, samples, 0.0, self.reader.axis)
+                if unread <= 0:
+                    error = 0.0
+                elif self.sampling and samples >= READ_WHOLE:
+                    bound = error_bound(total, sums, self.plain.mean, unread, self.reader.are_bytes)
+                    error = math.inf if self.is_table else bound
+                    if error <= job.tolerance or samples >= MOST_READ:
+                        break
+        rule_out_our_doing(job, swallowed)
+        stands_for = population if error else samples
+        return Estimate(total, samples, stands_for, error if math.isfinite(error) else None, self.reader.axis)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -16,11 +17,13 @@ from ..observe.datasets import Indices
 from ..observe.loader import Loader
 from ..observe.machine import ALONE, Ranks
 from .axes import Axis
+from .drift import Stretches
 from .moments import Moments, merged
 from .result import Stats, unavailable
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+STREAM_LIMIT = 1_000_000  # samples; a stream with no length that ends by then is read whole
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class Obstructed(Exception):
         self.obstacle, self.number = obstacle, number  # of the loader
 
 
+class NeedsAugmentations(Exception):
+    """A sample fails only with them switched off: a later step may need the size that a random crop gives."""
+
+
 @dataclass(frozen=True)
 class Job:
     """One reading of one loader."""
@@ -51,7 +58,7 @@ class Job:
     channel_axis: Axis = "auto"
     nodata: float | None = None
     tolerance: float = 0.01
-    max_samples: int = 1_000_000  # of a stream with no length
+    max_samples: int = STREAM_LIMIT
     downstream: Downstream | None = None
     augmented: bool = False  # known augmentations stay on
     keeps_samples: bool = False  # the dataset writes something after its AutoNormalize
@@ -92,6 +99,7 @@ class Estimate:
     error: float | None
     axis: int | None
     left_out: tuple[str, ...] = ()
+    stretches: Stretches | None = None  # of a stream
 
     @classmethod
     def combine(cls, parts: list[Estimate]) -> Estimate:
@@ -104,9 +112,10 @@ class Estimate:
         errors = [part.error for part in parts if part.error is not None]
         left_out = tuple(dict.fromkeys(name for part in parts for name in part.left_out))
         samples, population = sum(part.samples for part in parts), sum(part.population for part in parts)
-        return cls(
-            moments, samples, population, max(errors) if len(errors) == len(parts) else None, parts[0].axis, left_out
-        )
+        error = max(errors) if len(errors) == len(parts) else None
+        stretches = [part.stretches for part in parts if part.stretches]
+        widest = functools.reduce(Stretches.merge, stretches) if len(stretches) == len(parts) else None
+        return cls(moments, samples, population, error, parts[0].axis, left_out, widest)
 
     def stats(self) -> Stats:
         if empty := np.flatnonzero(self.moments.weight == 0).tolist():

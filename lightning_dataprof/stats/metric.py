@@ -10,7 +10,8 @@ import torch
 from torchmetrics import Metric
 
 from ..findings import DataProfError, Finding
-from .axes import Axis, resolve_axis
+from ..observe.values import as_array
+from .axes import Axis, are_enough, resolve_axis
 from .moments import Moments, Rows, merged
 from .result import Stats, unavailable
 
@@ -67,7 +68,7 @@ class ChannelStats(Metric):
             return
         known = self.moments.shape[1]
         if not known or self._axis is None:
-            self._axis = resolve_axis(self.channel_axis, tuple(batch.shape[1:]), "tensor")
+            self._axis = resolve_axis(self.channel_axis, self._first_samples(batch), "tensor", self.nodata)
         batch = batch.detach().as_subclass(torch.Tensor)
         moved = batch[:, None] if self._axis is None else batch.movedim(self._axis, 1)
         if known and moved.shape[1] != known:
@@ -81,6 +82,15 @@ class ChannelStats(Metric):
         new = merged(Moments.of(Rows.of(block, nodata)) for block in blocks)
         self.moments = _pack(_unpack(self.moments.to(batch.device)).merge(new) if known else new).to(batch.device)
         self.samples += len(batch)
+
+    def _first_samples(self, batch: torch.Tensor) -> list[Any]:
+        """On the host, and no more than are needed to tell the channel axis."""
+        samples: list[Any] = []
+        for sample in batch:
+            samples.append(as_array(sample))
+            if are_enough(self.channel_axis, samples, "tensor"):
+                break
+        return samples
 
     def compute(self) -> Stats:
         if not self.samples or not _unpack(self.moments).weight.all():

@@ -15,6 +15,7 @@ import torch
 CONFIDENCE = 0.99
 _STRETCH = 8192  # also below the length at which BLAS would use threads, and sum in another order
 _CANCELLATION = 1e-5  # a variance this far below the squared mean is computed again, around the mean
+_TOP_LEVEL = 255
 _EXACT_ROWS = 256  # this many squared bytes still sum exactly in float32
 
 
@@ -173,9 +174,14 @@ def spread_sums(rows: Rows, pivot: np.ndarray) -> np.ndarray:
     return np.stack([(first * first).sum(0), (second * second).sum(0), (first * second).sum(0)])
 
 
-def error_bound(moments: Moments, sums: np.ndarray, pivot: np.ndarray, unread: float) -> float:
-    """How far any channel's mean or std may be from that of the whole split, in units of its std."""
+def error_bound(moments: Moments, sums: np.ndarray, pivot: np.ndarray, unread: float, are_bytes: bool = False) -> float:
+    """How far any channel's mean or std may be from that of the whole split, in units of its std.
+
+    Infinite while a channel has shown one value only, since any other may yet come.
+    """
     count, var = moments.weight.clip(1), moments.var
+    if not var.all():
+        return math.inf
     shift = moments.mean - pivot
     second = var + shift * shift
     var_of_means = (sums[0] / count - shift * shift).clip(0)
@@ -184,10 +190,20 @@ def error_bound(moments: Moments, sums: np.ndarray, pivot: np.ndarray, unread: f
     )
     # All means and stds must hold at once, so each gets its share of the risk.
     z = NormalDist().inv_cdf(1 - (1 - CONFIDENCE) / (4 * len(count)))
-    scale = np.where(var > 0, var, np.inf)
-    of_mean = z * np.sqrt(var_of_means / scale / count * unread)
-    of_std = z * np.sqrt(var_of_vars.clip(0) / count * unread) / (2 * scale)
-    # A kind of sample too rare to have been met can lie as far out as any value seen, and move the std.
-    reach = np.where(var > 0, np.maximum(moments.hi - moments.mean, moments.mean - moments.lo), 0)
-    of_unseen = -math.log(1 - CONFIDENCE) / count * unread * reach * reach / (2 * scale)
+    of_mean = z * np.sqrt(var_of_means / var / count * unread)
+    of_std = z * np.sqrt(var_of_vars.clip(0) / count * unread) / (2 * var)
+    # A kind of sample too rare to have been met can lie at either end of the range, and move the std.
+    lo, hi = _possible_range(moments, are_bytes)
+    reach = np.maximum(hi - moments.mean, moments.mean - lo)
+    of_unseen = -math.log(1 - CONFIDENCE) / count * unread * reach * reach / (2 * var)
     return float(np.maximum(of_mean, np.hypot(of_std, of_unseen)).max())
+
+
+def _possible_range(moments: Moments, are_bytes: bool) -> tuple[Any, Any]:
+    """All that 8-bit pixels can take, scaled or not, if the values are such. Otherwise those that were seen."""
+    lo, hi = moments.lo, moments.hi
+    levels = np.r_[lo, hi] * _TOP_LEVEL
+    are_scaled_bytes = lo.min() >= 0 and hi.max() <= 1 and np.allclose(levels, levels.round(), rtol=0, atol=1e-3)
+    if are_bytes or are_scaled_bytes:
+        return 0, _TOP_LEVEL if are_bytes else 1
+    return lo, hi

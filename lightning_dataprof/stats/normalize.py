@@ -4,6 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
+import secrets
+import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,30 +16,37 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from ..findings import DataProfError, Finding
+from ..findings import DataProfError, DataProfWarning, Finding
 from ..observe import file_guard
 from ..observe.copies import SharedByCopies
 from ..observe.fields import fields
 from ..observe.objects import walk
-from ..observe.values import describe, kind_of
+from ..observe.values import describe, kind_of, outline
 from ..words import counted
-from .axes import Axis, resolve_axis
-from .result import DEFAULT_NAME, Stats, unavailable
+from .albumentations import AlbumentationsStep
+from .applying import best_fitting, fitting_axes, needs_float64, standardize, stated_axes
+from .axes import Axis
+from .drift import DriftWatch
+from .result import DEFAULT_NAME, Stats, are_alike, unavailable
+from .state import Held, packed, unpacked
 
 Tap = Callable[["AutoNormalize", Any], Any]
 _tap: contextvars.ContextVar[Tap | None] = contextvars.ContextVar("tap", default=None)
-
-WAYS_OUT = (
-    "pass ckpt_path= to the Trainer; or pin them, AutoNormalize(stats=Stats.from_checkpoint(path)); or compute them on "
-    "purpose, with compute_stats or a DataProfMixin's setup('fit')"
+_NOTHING_FILLED_IT = (
+    "nothing has filled it",
+    "train with DataProfiler or DataProfMixin; with no Trainer, call fill_stats(train_data) first; or pin the values, "
+    "as with AutoNormalize(stats=Stats.from_checkpoint(path))",
 )
+# The module whose weights a step's values belong to. It is not kept on the step, which workers get a copy of.
+_bound_to: weakref.WeakKeyDictionary[AutoNormalize, weakref.ref[torch.nn.Module]] = weakref.WeakKeyDictionary()
 
 
-class AutoNormalize(v2.Transform, SharedByCopies):
+class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
     """Normalizes with the training split's per-channel mean and std of whatever reaches this step.
 
-    `DataProfiler` or `DataProfMixin` fills it in before any worker starts. It works in a v1 or v2 ``Compose``, or
-    called by hand, on one sample or a batch.
+    `DataProfiler` or `DataProfMixin` fills it in before any worker starts; with no Trainer, `fill_stats` does. It works
+    in a ``Compose`` of torchvision or albumentations, or called by hand, on one sample or a batch. Inside a model, its
+    values are part of that model's state.
 
     Args:
         name: Tells several apart, such as ``"image"`` and ``"depth"``. Those of one name share their values.
@@ -44,6 +55,8 @@ class AutoNormalize(v2.Transform, SharedByCopies):
         nodata: A value to leave out of the statistics, such as -9999 or NaN.
         tolerance: Stop reading once mean and std are known to this many stds. 0 reads everything.
     """
+
+    __jit_unused_properties__ = ("stats", "mean", "std", "available_keys")
 
     def __init__(
         self,
@@ -58,8 +71,29 @@ class AutoNormalize(v2.Transform, SharedByCopies):
             raise TypeError(f"name must be a string, got {name!r}; to give values, pass stats=Stats(mean, std)")
         check_tolerance(tolerance)
         self.name, self.channel_axis, self.nodata, self.tolerance = name, channel_axis, nodata, tolerance
-        self.stats = Stats.from_dict(stats) if isinstance(stats, Mapping) else stats
         self.pinned = stats is not None
+        self._start_with(Stats.from_dict(stats) if isinstance(stats, Mapping) else stats)
+
+    def _start_with(self, stats: Stats | None) -> None:
+        self.family = secrets.randbits(62)  # shared with its deep copies, as a student's is with its teacher's
+        self.filled_by_hand = False  # and pinned until it is filled again
+        self.why_unfilled = _NOTHING_FILLED_IT  # and the ways out
+        self.drift_watch: DriftWatch | None = None
+        self._held = Held(stats)
+        self._axis_by_ndim: dict[int, int] = {}  # where earlier inputs had their channels
+        self._device = torch.device("cpu")
+
+    # Its values.
+
+    @property
+    def stats(self) -> Stats | None:
+        return self._held.current.stats
+
+    @stats.setter
+    def stats(self, stats: Stats | None) -> None:
+        if self._held.entry is not None:  # the copies that follow it keep the values of their own weights
+            self._held = Held()
+        self._held.stats, self._held.original = stats, None
 
     @property
     def mean(self) -> tuple[float, ...] | None:
@@ -69,53 +103,96 @@ class AutoNormalize(v2.Transform, SharedByCopies):
     def std(self) -> tuple[float, ...] | None:
         return self.stats.divisors if self.stats else None
 
-    def forward(self, *inputs: Any) -> Any:
+    def bind(self, entry: dict[str, Any], weights: torch.nn.Module | None = None) -> None:
+        """Take values that belong to the weights of a module; by default, of whatever holds this step."""
+        self.stats = Stats.from_dict(entry)
+        self._held.entry = entry
+        self.pinned = self.filled_by_hand = False
+        _bound_to.pop(self, None)
+        if weights is not None:
+            _bound_to[self] = weakref.ref(weights)
+
+    def entry_for(self, model: torch.nn.Module) -> dict[str, Any] | None:
+        """Its values, if they belong to this model's weights, and not to those of another that shares the step."""
+        is_anothers = self in _bound_to and _bound_to[self]() not in set(model.modules())
+        return None if is_anothers else self._held.current.entry
+
+    # Calling it. `forward` takes one tensor, so that TorchScript can compile it.
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if named and not inputs:
+            return self._on_pictures(super().__call__, named)
         if len(inputs) == 1 and isinstance(inputs[0], (torch.Tensor, np.ndarray)):
-            return self.transform(inputs[0], {})
+            return super().__call__(inputs[0])
         leaves = list(fields(inputs).values())
         if not any(isinstance(leaf, torch.Tensor) and not _is_annotation(leaf) for leaf in leaves):
             raise self._wrong_type(leaves[0])
         return super().forward(*inputs)
 
     def transform(self, inpt: Any, params: dict[str, Any]) -> Any:
-        if _is_annotation(inpt):
-            return inpt
-        if not isinstance(inpt, (torch.Tensor, np.ndarray)):
-            raise self._wrong_type(inpt)
-        tap = None if torch.compiler.is_compiling() else _tap.get()
-        return self.normalize(inpt) if tap is None else tap(self, inpt)
+        return super().__call__(inpt)
+
+    def forward(self, inpt: torch.Tensor) -> torch.Tensor:
+        if torch.jit.is_scripting():
+            return self._scripted(inpt)
+        else:  # which TorchScript leaves out
+            if _is_annotation(inpt):
+                return inpt
+            if not isinstance(inpt, (torch.Tensor, np.ndarray)):
+                raise self._wrong_type(inpt)
+            tap = None if torch.compiler.is_compiling() else _tap.get()
+            return self.normalize(inpt) if tap is None else tap(self, inpt)
 
     def normalize(self, inpt: Any) -> Any:
-        if self.stats is None:
+        if (stats := self.stats) is None:
             raise self.unfilled_error()
         x = torch.from_numpy(np.array(inpt)) if isinstance(inpt, np.ndarray) else inpt
-        x = x if x.is_floating_point() else x.to(torch.get_default_dtype())
-        shape = self._broadcast_shape(self.stats, inpt)
-        mean, std = (
-            torch.tensor(values, dtype=x.dtype, device=x.device).view(shape) for values in (self.mean, self.std)
-        )
-        result = (x - mean).div_(std)
+        axis = self._axis_in(x, stats)
+        if self.drift_watch is not None and not torch.compiler.is_compiling():
+            self.drift_watch.see(x, axis)
+        result = standardize(x, list(stats.mean), list(stats.divisors), axis or 0, needs_float64(stats))
+        result = result.to(x.dtype if x.is_floating_point() else torch.get_default_dtype())
         if isinstance(inpt, np.ndarray):
             return result.numpy()
         return tv_tensors.wrap(result, like=inpt) if isinstance(inpt, tv_tensors.TVTensor) else result
 
-    def unfilled_error(self) -> DataProfError:
-        message = f"{self} has no statistics. Only fit computes them, with DataProfiler or DataProfMixin, for an "
-        return unavailable(message + "AutoNormalize of this name that training samples reach", WAYS_OUT)
-
-    def _broadcast_shape(self, stats: Stats, x: Any) -> tuple[int, ...]:
-        axis, channels = stats.channel_axis, len(stats.mean)
-        if axis is None and channels == 1:
-            return ()
-        if axis is None:  # pinned without an axis
-            fitting = [at for at in (-3, -1, -2, -4) if x.ndim >= -at and x.shape[at] == channels]
-            stated = self.channel_axis
-            axis = fitting[0] if fitting and stated == "auto" else resolve_axis(stated, tuple(x.shape), sample_kind(x))
-        if axis is None or x.ndim < -axis or x.shape[axis] != channels:
-            message = f"{self} has statistics for {counted(channels, 'channel')} on axis {axis} but got {describe(x)}"
+    def _axis_in(self, x: torch.Tensor, stats: Stats) -> int | None:
+        """Computed values know their axis. Pinned ones may not, and a batch may be as large as there are channels."""
+        channels, shape = len(stats.mean), list(x.shape)
+        if channels == 1 and stats.channel_axis is None:
+            return None
+        stated = self._stated_axis(stats)
+        known = self._axis_by_ndim.get(x.ndim) or (stats.channel_axis if stated is None else None)
+        if known is not None and -x.ndim <= known < 0 and shape[known] == channels:
+            return known
+        if stated is not None:
+            axes = stated_axes(stated, shape, channels)
+        else:
+            axes = [-3] if sample_kind(x) in ("Image", "Video") else fitting_axes(shape, channels)
+            axes = [axis for axis in axes if shape[axis] == channels]
+        if not axes:
+            where = "" if stated is None else f" on axis {stated}"
+            message = f"{self} has statistics for {counted(channels, 'channel')}{where} but got {outline(x)}"
             fix = "give every sample of every split the same channels, as with .convert('RGB')"
             raise DataProfError([Finding("normalize-channels", "error", "AutoNormalize", message, fix)])
-        return (channels, *[1] * (-axis - 1))
+        axis = axes[0] if len(axes) == 1 else best_fitting(x, stats, axes)
+        if axis is None:
+            message = f"{self} cannot tell which axis of {outline(x)} holds its {channels} channels"
+            raise unavailable(message, f"pass channel_axis= counted from the end: one of {sorted(axes)}")
+        if len(axes) == 1 and not torch.compiler.is_compiling():
+            self._axis_by_ndim[x.ndim] = axis
+        return axis
+
+    def _stated_axis(self, stats: Stats) -> int | None:
+        """One that the input must agree with. Pinned values may have been computed on another layout."""
+        own = self.channel_axis if isinstance(self.channel_axis, int) else None
+        if not self.pinned and stats.channel_axis is not None:
+            return stats.channel_axis
+        return stats.channel_axis if own is None and (stats.channel_axis or 0) > 0 else own
+
+    def unfilled_error(self) -> DataProfError:
+        reason, ways_out = self.why_unfilled
+        return unavailable(f"{self} has no statistics: {reason}", ways_out)
 
     def _wrong_type(self, leaf: Any) -> DataProfError:
         message, fix = f"{self} got {describe(leaf)} but needs a tensor", "convert it first: ToTensor() for an image"
@@ -123,6 +200,62 @@ class AutoNormalize(v2.Transform, SharedByCopies):
 
     def extra_repr(self) -> str:
         return "" if self.name == DEFAULT_NAME else f"name={self.name!r}"
+
+    # TorchScript.
+
+    def __prepare_scriptable__(self) -> AutoNormalize:
+        """Any other object that this returned would replace the step in the user's own model."""
+        if (stats := self.stats) is None:
+            raise self.unfilled_error()
+        known = (self._stated_axis(stats), *self._axis_by_ndim.values(), stats.channel_axis)
+        self._script_axis = next((axis for axis in known if axis is not None and axis < 0), 0)
+        self._script_mean, self._script_std = list(stats.mean), list(stats.divisors)
+        self._script_in_float64 = needs_float64(stats)
+        return self
+
+    def _scripted(self, x: torch.Tensor) -> torch.Tensor:
+        axis, channels = self._script_axis, len(self._script_mean)
+        if channels > 1:
+            axes = [axis] if axis else fitting_axes(list(x.shape), channels)
+            assert len(axes) == 1 and x.shape[axes[0]] == channels, "AutoNormalize finds no one axis for its channels"
+            axis = axes[0]
+        result = standardize(x, self._script_mean, self._script_std, axis, self._script_in_float64)
+        return result.to(x.dtype if x.is_floating_point() else torch.float32)
+
+    # Its state. Buffers would be averaged, cast to half precision, and broadcast in every step.
+
+    def get_extra_state(self) -> torch.Tensor:
+        return packed(self.stats).to(self._device)
+
+    def set_extra_state(self, state: torch.Tensor) -> None:
+        loaded, own = unpacked(state), self.stats
+        if loaded is None:
+            return
+        is_new = own is None or not are_alike(own, loaded)
+        if not self.pinned or (self.filled_by_hand and is_new):
+            kept = None if own is None or is_new else self._held.current.entry or own.to_dict()
+            self.bind(kept or loaded.to_dict())
+        elif is_new:
+            message = f"{self} stays pinned to {own}, but the weights that were loaded were trained with {loaded}"
+            warnings.warn(message, DataProfWarning, stacklevel=1)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """A state that has nothing for this step loads strictly too."""
+        super()._load_from_state_dict({f"{prefix}_extra_state": packed(None)} | state_dict, prefix, *rest)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        self._device = fn(torch.empty(0, device=self._device)).device  # a state is expected to be on one device
+        return super()._apply(fn, recurse)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> AutoNormalize:
+        memo |= {id(self._held): self._held.copy(), id(self): (twin := object.__new__(type(self)))}
+        twin.__dict__.update(copy.deepcopy(vars(self) | {"drift_watch": None}, memo))
+        return twin
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "stats" in state:  # pickled before version 0.3, as in the hyperparameters of a checkpoint
+            self._start_with(self.__dict__.pop("stats"))
 
 
 def check_tolerance(tolerance: float) -> None:
@@ -140,6 +273,10 @@ def sample_kind(leaf: Any) -> str:
 
 def find_normalizers(*roots: Any) -> list[AutoNormalize]:
     return [node for node in walk(*roots) if isinstance(node, AutoNormalize)]
+
+
+def names_in(*roots: Any) -> set[str]:
+    return {step.name for step in find_normalizers(*roots)}
 
 
 def has_unfilled(*roots: object) -> bool:

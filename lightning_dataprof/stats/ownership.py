@@ -1,30 +1,39 @@
-"""Decides whose statistics each AutoNormalize gets."""
+"""Decides whose statistics each AutoNormalize of a run gets."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any, Protocol, TypeVar
+import enum
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
-import numpy as np
-
-from ..findings import DataProfError, Gap, Log, Why
-from ..observe.loader import Loader, Venue
+from ..findings import DataProfError, Log
+from ..observe import venue
+from ..observe.child import can_seal
+from ..observe.loader import Loader
 from ..observe.machine import ALONE, Ranks
 from ..rules import judge
-from ..rules.statistics import Computed, Kept
-from ..words import error_text
-from .engine import estimate, in_any_venue, in_first_venue, in_next_venue, split_of
-from .job import Downstream, Estimate, Job, Obstructed
-from .normalize import AutoNormalize, find_normalizers
-from .result import Stats, unavailable
-from .survey import NeedsAugmentations, names_reached, survey
+from ..rules.statistics import Drifted, Kept
+from .drift import DriftWatch, Stretches
+from .engine import in_any_venue
+from .fitting import Fitting
+from .job import Downstream, Job
+from .normalize import AutoNormalize, find_normalizers, names_in, pass_unfilled, tapped
+from .result import Saved, Stats, are_alike, title_of, unavailable
+from .survey import names_reached
+from .weights import Belongings
 
-Result = TypeVar("Result")
-Saved = dict[str, dict[str, Any]]  # by name: a `Stats` as plain values, and a fingerprint of the data behind it
-_SAME_STATS, _SAME_DATA = 0.01, 0.005  # in stds: how far pinned values, and a fingerprint, may be from those saved
+_ONE_SAMPLE_SECONDS = 0.3
+_ON_PURPOSE = "compute them on purpose, with fill_stats(train_data, this_data)"
+
+
+class Weights(enum.Enum):
+    """Where the weights of a run come from."""
+
+    UNKNOWN = enum.auto()
+    CHECKPOINT = enum.auto()
+    NONE = enum.auto()  # the mixin's `setup` was called by hand
 
 
 class PastLoader(Protocol):
@@ -32,11 +41,13 @@ class PastLoader(Protocol):
 
     @property
     def holders(self) -> tuple[object, ...]: ...
+    @property
+    def past_the_loader(self) -> tuple[object, ...]: ...
     def downstream(self, loader: Loader) -> Downstream | None: ...
 
 
 class NothingPastLoader:
-    holders = ()
+    holders = past_the_loader = ()
 
     def downstream(self, loader: Loader) -> None:
         return None
@@ -45,16 +56,23 @@ class NothingPastLoader:
 class Statistics:
     """The statistics of one run: those that are pinned, those `kept` with the weights, or else fresh ones."""
 
-    def __init__(self, log: Log, past_loader: PastLoader) -> None:
-        self.log, self.past_loader = log, past_loader
-        self.kept: Saved = {}
+    def __init__(self, log: Log, past_loader: PastLoader, trusts_streams: bool = False) -> None:
+        self.log, self.past_loader, self.trusts_streams = log, past_loader, trusts_streams
+        self.weights = Weights.UNKNOWN
+        self.belongings = Belongings()
         self.saved: Saved = {}  # all that is at hand
+        self.applied: set[str] = set()  # the names among those that some step of this run goes by
         self.has_seen_training_data = False
         self.has_computed = False  # all that the training data needs
+        self.watched: dict[AutoNormalize, DriftWatch] = {}
 
-    def keep(self, kept: Saved) -> None:
+    @property
+    def kept(self) -> Saved:
+        return self.belongings.saved
+
+    def keep(self, belongings: Belongings) -> None:
         """Start from the statistics that belong to the weights."""
-        self.kept, self.saved = kept, dict(kept)
+        self.belongings, self.saved = belongings, dict(belongings.saved)
 
     def fill(self, loaders: Sequence[Loader], ranks: Ranks = ALONE) -> None:
         """Fill in every AutoNormalize that these loaders or the model use. Every rank must call this."""
@@ -62,16 +80,24 @@ class Statistics:
         before, pinned = [step.stats for step in steps], pinned_in(steps)
         self.log.add(judge(_pinned_against(pinned, self.kept), self.log))
         self.saved |= pinned
-        give(steps, self.saved)  # whatever happens next, none keeps values from other weights
+        self._refuse_disputed([step for step in steps if step.name not in pinned])
+        self.give(steps)  # whatever happens next, none keeps values from other weights
         training = [loader for loader in loaders if loader.split == "train"]
         if training and not self.has_seen_training_data:
             self.has_seen_training_data = True
             if not all(step.pinned for step in steps):
-                _Fitting(self, training, steps, ranks).complete()
+                Fitting(self, training, steps, ranks).complete()
             self.has_computed = True
+        for step in steps:
+            if step.stats is None:
+                step.why_unfilled = self._why_unfilled()
+        self._note_applied(loaders)
         if before != [step.stats for step in steps]:
             for loader in loaders:
                 loader.end_persistent_workers()  # which hold a copy of the old values
+
+    def give(self, steps: Sequence[AutoNormalize]) -> None:
+        give([step for step in steps if step not in self.belongings.steps], self.saved)
 
     def is_lacking_for(self, loaders: Sequence[Loader], *others: object) -> bool:
         """Whether these use an AutoNormalize for which nothing is at hand."""
@@ -86,6 +112,57 @@ class Statistics:
                 for name in _names_reached_anyhow(loader):
                     if name in unfilled:
                         raise unfilled[name].unfilled_error()
+
+    def _refuse_disputed(self, steps: Sequence[AutoNormalize]) -> None:
+        for step in steps:
+            if step.name in self.belongings.disputed and step not in self.belongings.steps:
+                message = f"the parts of the model were trained with different statistics named {step.name!r}"
+                raise unavailable(message, "pin the ones to use, or get fresh ones with forget_stats(model)")
+
+    def _why_unfilled(self) -> tuple[str, str]:
+        """With only the ways out that can work here."""
+        if self.saved:
+            others = ", ".join(map(repr, sorted(self.saved)))
+            return f"there are only those named {others}", "give it one of those names, or pin its values with stats="
+        if self.has_seen_training_data:
+            return "no training sample reaches one", "put one in the training transforms too, or pin it with stats="
+        from_checkpoint = "pin them, AutoNormalize(stats=Stats.from_checkpoint(path))"
+        if self.weights is Weights.NONE:
+            return "only the training data gives any", f"call setup('fit') first, or {from_checkpoint}"
+        if self.weights is Weights.CHECKPOINT:
+            fix = "prepare the data as in that run; pin its values, AutoNormalize(stats=Stats(mean, std))"
+            return "the checkpoint holds none", f"{fix}; or {_ON_PURPOSE}"
+        fix = f"pass ckpt_path= to the Trainer, or use load_from_checkpoint; {from_checkpoint}; or {_ON_PURPOSE}"
+        return "these weights have none, and only fit computes them", fix
+
+    def _note_applied(self, loaders: Sequence[Loader]) -> None:
+        if self.saved.keys() - self.applied:
+            self.applied |= names_in(self.past_loader.past_the_loader, [loader.collate for loader in loaders])
+        for loader in loaders:
+            if held := self.saved.keys() - self.applied and names_in(loader.uses) & self.saved.keys() - self.applied:
+                self.applied |= held if loader.split == "train" or _calls_one(loader) else set()
+
+    # Values from a part of a stream, or from an earlier run on one, are compared with what flows in this run.
+
+    def watch_streams(self, loaders: Sequence[Loader]) -> None:
+        streams = [loader.uses for loader in loaders if loader.split == "train" and loader.stream]
+        for step in find_normalizers(streams, self.past_loader.past_the_loader) if streams else ():
+            entry = self.saved.get(step.name, {})
+            if step.stats and "stretches" in entry and (step.name in self.kept or not step.stats.exact):
+                watch = DriftWatch(step.stats, Stretches(**entry["stretches"]), step.nodata)
+                step.drift_watch = self.watched.setdefault(step, watch)
+
+    def note_batch(self, split: str) -> None:
+        for step, watch in list(self.watched.items()):
+            if (drift := watch.listen(split == "train")) and (stats := step.stats):
+                before, now = (stats.mean[drift.channel], stats.std[drift.channel]), (drift.mean, drift.std)
+                self.log.add(judge([Drifted(title_of(step.name), drift.channel, stats.samples, before, now)], self.log))
+                step.drift_watch = None
+                del self.watched[step]
+
+    def stop_watching(self) -> None:
+        for step in self.watched:
+            step.drift_watch = None
 
 
 @contextlib.contextmanager
@@ -106,7 +183,26 @@ def _names_reached_anyhow(loader: Loader) -> list[str]:
     try:
         return list(in_any_venue(Job(loader), names_reached))
     except DataProfError:
-        return [step.name for step in find_normalizers(loader.uses)]
+        return list(names_in(loader.uses))
+
+
+def _calls_one(loader: Loader) -> bool:
+    """A dataset may hold the transforms of all splits, and choose. True where its first sample cannot show that."""
+    indices, calls = loader.known_indices, []
+
+    def note(step: AutoNormalize, value: Any) -> Any:
+        calls.append(step)
+        return pass_unfilled(step, value)
+
+    def read() -> bool:
+        with contextlib.suppress(Exception), tapped(note), loader.as_worker():
+            loader.fetch([int(index) for index in indices[:1]])  # type: ignore[index]
+            return bool(calls)
+        return True
+
+    if indices is None or not len(indices) or not can_seal():
+        return True
+    return bool(venue.run_once(loader, read, deadline=time.monotonic() + _ONE_SAMPLE_SECONDS))
 
 
 def give(steps: Sequence[AutoNormalize], saved: Saved) -> None:
@@ -122,165 +218,13 @@ def pinned_in(steps: Sequence[AutoNormalize]) -> Saved:
         if step.pinned and step.stats:
             first = pinned.setdefault(step.name, step.stats.to_dict())
             if (first["mean"], first["std"]) != (step.stats.mean, step.stats.std):
-                raise unavailable(
-                    f"two AutoNormalize named {step.name!r} are pinned to different values", "pin one Stats"
-                )
+                message = f"two AutoNormalize named {step.name!r} are pinned to different values"
+                raise unavailable(message, "pin one Stats, or give each its own name=")
     return pinned
-
-
-def _title(name: str) -> str:
-    return f"AutoNormalize {name!r}"
 
 
 def _pinned_against(pinned: Saved, kept: Saved) -> Iterator[Kept]:
     for name in pinned.keys() & kept.keys():
         ours, theirs = Stats.from_dict(pinned[name]), Stats.from_dict(kept[name])
-        if not _close(ours.mean + ours.std, theirs.mean + theirs.std, _SAME_STATS * max(theirs.std)):
-            yield Kept(_title(name), str(theirs), pinned_instead=str(ours))
-
-
-def _close(a: Sequence[float], b: Sequence[float], margin: float) -> bool:
-    return len(a) == len(b) and bool(np.allclose(a, b, rtol=0, atol=margin))
-
-
-@contextlib.contextmanager
-def _as_finding() -> Iterator[None]:
-    """Without right statistics the run must stop, even if the fault is ours."""
-    try:
-        yield
-    except (DataProfError, Obstructed):
-        raise
-    except Exception as error:
-        message = f"computing statistics failed: {error_text(error)}"
-        raise unavailable(message, "pin them with AutoNormalize(stats=...)") from error
-
-
-def _together(ranks: Ranks, work: Callable[[], Result], in_turn: bool = False) -> list[Result]:
-    """Every rank's result. If any rank fails, all raise the same."""
-    result = own_error = None
-    for turn in range(ranks.size if in_turn else 1):
-        try:
-            with _as_finding():
-                result = work() if turn == ranks.rank or not in_turn else result
-        except (DataProfError, Obstructed) as error:
-            own_error = error
-        sent = (
-            [replace(f, cause=None) for f in own_error.findings] if isinstance(own_error, DataProfError) else own_error
-        )
-        everyone: list[Any] = ranks.gather((sent, result))
-        if findings := next((sent for sent, _ in everyone if isinstance(sent, list)), None):
-            raise own_error if isinstance(own_error, DataProfError) else DataProfError(findings)
-        if obstruction := next((sent for sent, _ in everyone if sent), None):
-            raise obstruction
-    return [result for _, result in everyone]
-
-
-class _Fitting:
-    """Computes what is not saved already, for the AutoNormalize steps that the training loaders reach."""
-
-    def __init__(self, owner: Statistics, loaders: Sequence[Loader], steps: list[AutoNormalize], ranks: Ranks) -> None:
-        self.owner, self.saved, self.steps, self.ranks = owner, owner.saved, steps, ranks
-        jobs = (self._reaching_past(Job(loader)) for loader in loaders)
-        self.jobs = {job.loader.number: job for job in jobs if find_normalizers(job.uses)}
-        self.trained = find_normalizers([job.uses for job in self.jobs.values()])
-        self.done = set(pinned_in(steps))
-        self.wanted = {step.name for step in self.trained} - self.done
-
-    def complete(self) -> None:
-        has_all = self.wanted <= self.saved.keys()
-        try:
-            with _as_finding():
-                self._fit_in_any_venue(may_move=not has_all) if self.wanted else None
-        except (DataProfError, Obstructed) as error:
-            if not has_all:
-                raise
-            reason = error.findings[0].message if isinstance(error, DataProfError) else error.obstacle.detail
-            self.owner.log.add_gap(
-                Gap("whether the training data still fits its statistics", Why.UNFINISHED, reason, "train")
-            )
-
-    def _reaching_past(self, job: Job) -> Job:
-        return replace(job, downstream=self.owner.past_loader.downstream(job.loader))
-
-    def _move(self, number: int, move: Callable[[Job], Job]) -> None:
-        def here() -> None:
-            self.jobs[number] = self._reaching_past(move(self.jobs[number]))
-
-        _together(self.ranks, here)
-
-    def _fit_in_any_venue(self, may_move: bool) -> None:
-        for number in self.jobs:
-            self._move(number, in_first_venue)
-        while True:
-            try:
-                return self._fit()
-            except Obstructed as obstruction:
-                if not may_move:  # only a warning is at stake
-                    raise
-                self._move(obstruction.number, functools.partial(in_next_venue, obstacle=obstruction.obstacle))
-
-    def _fit(self) -> None:
-        def look() -> list[dict[str, int]]:
-            self.jobs = {number: replace(job, indices=split_of(job.loader)) for number, job in self.jobs.items()}
-            return list(map(names_reached, self.jobs.values()))
-
-        # Every rank looks at the same few samples, which two must not write to a cache at once.
-        in_turn = any(job.loader.may_write for job in self.jobs.values())
-        while True:
-            reached = _together(self.ranks, look, in_turn)[0]
-            new = [name for name in dict.fromkeys(name for names in reached for name in names) if name not in self.done]
-            for name in new:
-                self._fit_one(name, self._jobs_for(name, reached))
-                self.done.add(name)
-                give(self.steps, self.saved)  # a later name in the same chain depends on this one
-            saw_whole_samples = all(
-                job.loader.venue is Venue.SEALED and not job.keeps_samples for job in self.jobs.values()
-            )
-            if saw_whole_samples or not new:
-                return
-
-    def _jobs_for(self, name: str, reached: list[dict[str, int]]) -> list[Job]:
-        step = next((step for step in self.trained if step.name == name), None)
-        if step is None:
-            raise unavailable("an AutoNormalize is made anew for each sample", "make it once, in __init__ or setup")
-        options: Any = {key: getattr(step, key) for key in ("name", "channel_axis", "nodata", "tolerance")}
-        pairs = zip(self.jobs.values(), reached)
-        return [replace(job, visits=names[name], **options) for job, names in pairs if name in names]
-
-    def _fit_one(self, name: str, jobs: list[Job]) -> None:
-        log = self.owner.log
-        marks = _together(self.ranks, lambda: [number for job in jobs for number in _fingerprint(job)])
-        if name in self.owner.kept:
-            kept, before = Stats.from_dict(self.saved[name]), self.saved[name].get("fingerprint")
-            is_same = before == marks[0] or (
-                before and marks[0][:1] == before[:1] and _close(before, marks[0], _SAME_DATA * max(kept.std))
-            )
-            log.add(judge([Kept(_title(name), str(kept), data_changed=bool(before and marks[0] and not is_same))], log))
-            return
-        if all(mark == marks[0] for mark in marks) and not any(job.loader.stream for job in jobs):
-            estimates = [estimate(replace(job, ranks=self.ranks)) for job in jobs]
-        else:  # each rank has data of its own
-            own = _together(self.ranks, lambda: [estimate(job) for job in jobs])
-            estimates = own[0] if _identical(own) else [one for parts in own for one in parts]
-        stats = Estimate.combine(estimates).stats()
-        log.add(judge([Computed(_title(name), stats.std)], log))
-        # With augmentations on, and through a cache, the next run's fingerprint would not be comparable.
-        comparable = not any(job.loader.may_write for job in jobs)
-        self.saved[name] = stats.to_dict() | {"fingerprint": marks[0] if comparable else []}
-
-
-def _identical(everyone: list[list[Estimate]]) -> bool:
-    """Whether every rank read the same stream, which must then count once."""
-    summaries = [[(one.samples, one.moments.mean.tolist()) for one in parts] for parts in everyone]
-    return all(summary == summaries[0] for summary in summaries)
-
-
-def _fingerprint(job: Job) -> list[float]:
-    """The size of the split, and the mean and std of a few fixed samples: the same on any machine, within rounding."""
-    if job.loader.stream:
-        return []
-    try:
-        rows = survey(job).rows
-    except NeedsAugmentations:
-        rows = survey(replace(job, augmented=True)).rows
-    return np.r_[len(job.indices), *([rows.mean.mean(1), rows.var.mean(1) ** 0.5] if rows else [])].tolist()
+        if not are_alike(theirs, ours):
+            yield Kept(title_of(name), str(theirs), pinned_instead=str(ours))

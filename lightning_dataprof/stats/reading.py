@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -16,21 +18,24 @@ from torch.utils.data import DataLoader
 from ..findings import DataProfError, Finding
 from ..observe import file_guard
 from ..observe.child import heartbeat
+from ..observe.fallbacks import Swallowed, SwallowedExceptions
 from ..observe.fields import FieldPath, fields, find_field
 from ..observe.file_guard import ReadEnds
 from ..observe.generators import generators_in, reseed
 from ..observe.libraries import find_augmentations, switched_off
+from ..observe.loader import Loader
 from ..observe.messages import comes_from_forking
 from ..observe.objects import walk
 from ..observe.stack import would_be_caught
 from ..observe.values import as_array, describe
-from .axes import resolve_axis
+from .axes import are_enough, resolve_axis
 from .job import Job
 from .moments import Rows
 from .normalize import AutoNormalize, pass_unfilled, sample_kind, tapped
 from .result import unavailable
 
 EVERY_NAME = "*"
+Makers = Iterator[tuple[int, Callable[[], Any]]]  # indices, each with a function that makes its sample
 _BLOCK = 2**16  # elements reduced at once: as float64, they stay in the processor's cache
 
 
@@ -40,12 +45,22 @@ class SampleError(Exception):
         self.index, self.error = index, error
 
 
+def makers(loader: Loader, indices: Any) -> Makers:
+    """For each index, a function that makes its sample. A stream is started afresh and gives its next item."""
+    if loader.stream:
+        # In a generator, so that a failure to start is one of the first item.
+        items = (item for item in itertools.chain(loader.dataset))
+        return zip(itertools.count(), itertools.repeat(items.__next__))
+    getitem = loader.dataset.__getitem__
+    return ((index, functools.partial(getitem, index)) for index in indices.tolist())
+
+
 @dataclass
 class Visit:
     """One call of an AutoNormalize."""
 
     name: str
-    step: int
+    step: int  # the same for a step and its deep copies
     value: Any
     chained: bool  # what it was given came out of an earlier call
     batched: bool = False
@@ -58,13 +73,19 @@ class Visit:
 class PlainReader:
     def __init__(self, job: Job) -> None:
         self.job, self.loader = job, job.loader
-        self.axis: int | None = None  # the first sample settles these four
-        self.channels, self.elements = 0, 1
+        self.axis: int | None = None  # the first samples decide these
+        self.channels = 0
+        self.shape: tuple[int, ...] = ()
+        self.are_bytes = False
         self.path: FieldPath | None = None
+        self.samples_in_an_item = 1  # more in a stream of batches
         self.exhausted = False
         self.may_pool = False  # how samples differ from each other is not needed
         self._augmentations = find_augmentations(job.uses) if job.leave_out else []
         self._generators = generators_in(job.uses)
+        self._exceptions = SwallowedExceptions(job.uses)
+        self._swallowed: dict[Swallowed, int] = {}  # with the first sample in which each was seen
+        self._kind = ""  # of the array that is measured
         self._visits: list[Visit] = []
         self._outputs: list[tuple[str, Any]] = []
         self._has_all = False  # that is wanted of the sample being made
@@ -76,18 +97,35 @@ class PlainReader:
         self._items_are_batches = job.loader.stream and batches
         self._simple = not (job.loader.own_collate or self._items_are_batches)
 
+    @property
+    def learned(self) -> dict[str, Any]:
+        """What the first samples have decided, for a reader in another process."""
+        return {name: getattr(self, name) for name in ("axis", "channels", "shape", "are_bytes", "path")}
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
     @contextlib.contextmanager
     def reading(self, seed: int) -> Iterator[None]:
         """Seeded by the chunk, so that the result does not depend on who reads it."""
         tap = pass_unfilled if self.job.name is None else self._tap
         with self.loader.as_worker(), switched_off(self._augmentations), tapped(tap), np.errstate(all="ignore"):
             reseed(seed, self._generators)
-            yield
+            with self._exceptions.noted():
+                yield
+
+    def take_swallowed(self) -> dict[Swallowed, int]:
+        """The exceptions that the user's code has caught since this was last asked. A fallback may have followed."""
+        swallowed, self._swallowed = self._swallowed, {}
+        return swallowed
 
     def _tap(self, step: AutoNormalize, value: Any) -> Any:
-        if self.job.name in (EVERY_NAME, step.name) and not self._has_all:
+        # If the dataset could not go on with what is not normalized yet, what it tries next is not this sample.
+        is_retry = self._visits and not self.loader.stream and any(one.unnormalized for one in self._exceptions.seen)
+        if self.job.name in (EVERY_NAME, step.name) and not (self._has_all or is_retry):
             chained = any(value is output and name == step.name for name, output in self._outputs)
-            self._visits.append(visit := Visit(step.name, id(step), value, chained))
+            self._visits.append(visit := Visit(step.name, step.family, value, chained))
             self._has_all = len(self._visits) == self.job.visits or (self.job.keeps_samples and step.stats is None)
             if self._has_all and not self.loader.stream and not would_be_caught(ReadEnds):
                 raise ReadEnds
@@ -98,13 +136,18 @@ class PlainReader:
 
     def attempt(self, read: Callable[[Any], list[Any]], index: int, make: Callable[[], Any]) -> list[Any]:
         heartbeat(index)
+        self._exceptions.seen.clear()
         try:
-            return read(make)
+            result = read(make)
         except Exception as error:
             self.exhausted = self.loader.stream and isinstance(error, StopIteration)
             if self.exhausted:
                 return []
             raise SampleError(index, error) from error
+        for swallowed in self._exceptions.seen:
+            if not (swallowed.unnormalized and self.job.name):  # by then we had what we came for
+                self._swallowed.setdefault(swallowed, index)
+        return result
 
     def visits(self, make: Callable[[], Any]) -> list[Visit]:
         """Make one sample, and pass it on until the AutoNormalize has been reached."""
@@ -187,23 +230,42 @@ class PlainReader:
         array = _pixels(leaf) if isinstance(leaf, Image.Image) else as_array(leaf)
         if array is None or not array.size:
             raise unavailable(f"there are no numbers in {describe(leaf)}", "pass field= to pick another", "statistics")
-        arrays = list(array) if batched and array.ndim else [array]
-        if not self.channels:
-            self.axis = resolve_axis(self.job.channel_axis, arrays[0].shape, sample_kind(leaf))
-            self.elements = arrays[0].size
-            self.channels = 1 if self.axis is None else arrays[0].shape[self.axis]
-        return arrays
+        self._kind = self._kind or sample_kind(leaf)
+        return list(array) if batched and array.ndim else [array]
 
-    def rows(self, items: Iterable[tuple[int, Callable[[], Any]]]) -> tuple[Rows | None, int]:
-        """The moments of some items, and how many samples they were. Small ones of one shape are reduced together."""
+    def _read(self, items: Makers) -> Iterator[tuple[int, list[np.ndarray]]]:
+        for index, make in items:
+            arrays = self.attempt(self.arrays, index, make)
+            if self.exhausted:
+                return
+            yield index, arrays
+
+    def first_items(self, items: Makers) -> list[tuple[int, list[np.ndarray]]]:
+        """Read as many as it takes to tell the channel axis."""
+        read: list[tuple[int, list[np.ndarray]]] = []
+        samples: list[np.ndarray] = []
+        for index, arrays in self._read(items):
+            read.append((index, [array.copy() for array in arrays]))
+            samples += read[-1][1]
+            if samples and are_enough(self.job.channel_axis, samples, self._kind):
+                break
+        if samples:
+            self.axis = resolve_axis(self.job.channel_axis, samples, self._kind, self.job.nodata)
+            self.shape, self.samples_in_an_item = samples[0].shape, max(len(arrays) for _, arrays in read)
+            self.channels = 1 if self.axis is None else self.shape[self.axis]
+            self.are_bytes = samples[0].dtype == np.uint8
+        return read
+
+    def rows(self, items: Makers, first: Iterable[tuple[int, list[np.ndarray]]] = ()) -> tuple[Rows | None, int]:
+        """The moments of some items, after those read `first`, and how many samples they were.
+
+        Small ones of one shape are reduced together.
+        """
         done: list[Rows] = []
         waiting: list[np.ndarray] = []
         owners: list[int] = []
         samples = 0
-        for index, make in items:
-            arrays = self.attempt(self.arrays, index, make)
-            if self.exhausted:
-                break
+        for index, arrays in itertools.chain(first, self._read(items)):
             if len(arrays) > 1 and not self.loader.stream:
                 done.append(Rows.join([self.reduce(array[None], [index]) for array in arrays]).pooled())
                 samples += 1

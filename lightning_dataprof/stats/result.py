@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+import numpy as np
 import torch
 from torchvision.transforms import v2
 
@@ -15,9 +16,12 @@ from ..findings import DataProfError, Finding
 from ..words import numbers
 from .moments import Moments
 
+Saved = dict[str, dict[str, Any]]  # by name: a `Stats` as plain values, and what is known of the data behind it
 DEFAULT_NAME = "default"
 CHECKPOINT_KEY = "lightning_dataprof"
-FORMAT = 1
+FORMAT = 2  # adds `preparation`, and more of what the statistics were computed from
+_ALIKE = 0.01  # stds
+_ROUNDING = 1e-6  # of a value in float32
 
 
 @dataclass
@@ -64,16 +68,16 @@ class Stats:
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Stats:
-        return cls(**{field.name: saved[field.name] for field in fields(cls) if field.name in saved})
+        return cls(**{one.name: saved[one.name] for one in fields(cls) if one.name in saved})
 
     @classmethod
     def from_checkpoint(cls, checkpoint: str | os.PathLike[str] | Mapping[str, Any], name: str = DEFAULT_NAME) -> Stats:
         """The statistics that a checkpoint's weights were trained with. Takes a path or a loaded checkpoint."""
         loaded = checkpoint if isinstance(checkpoint, Mapping) else torch.load(checkpoint, "cpu", weights_only=True)
-        saved = read_checkpoint(loaded)
+        saved = Memento.read(loaded).stats
         if name not in saved:
             message = f"the checkpoint has no statistics named {name!r}" + (f", only {sorted(saved)}" if saved else "")
-            raise unavailable(message, "use a checkpoint from a run with AutoNormalize, or pass name=")
+            raise unavailable(message, "pass name=" if saved else "prepare the data as in the run that saved it")
         return cls.from_dict(saved[name])
 
     @property
@@ -100,16 +104,46 @@ class Stats:
         return read + (f"; without {', '.join(self.left_out)}" if self.left_out else "")
 
 
+def title_of(name: str) -> str:
+    return f"AutoNormalize {name!r}"
+
+
 def unavailable(message: str, fix: str, place: str = "AutoNormalize") -> DataProfError:
     return DataProfError([Finding("stats-unavailable", "error", place, message, fix)])
 
 
-def write_checkpoint(checkpoint: dict[str, Any], saved: Mapping[str, Any]) -> None:
-    checkpoint[CHECKPOINT_KEY] = {"format": FORMAT, "stats": dict(saved)}
+def moved_channels(before: Any, now: Any, stats: Stats, stds: float) -> list[int]:
+    """Where values by channel differ by more than so many of that channel's own std. All, if the counts differ."""
+    if np.shape(before) != np.shape(now):
+        return list(range(np.shape(now)[-1]))
+    margin = stds * np.array(stats.std) + _ROUNDING * np.abs(stats.mean)
+    return np.flatnonzero(np.atleast_2d(np.abs(np.subtract(before, now)) > margin).any(0)).tolist()
 
 
-def read_checkpoint(checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    state = checkpoint.get(CHECKPOINT_KEY) or {"format": FORMAT, "stats": {}}
-    if state["format"] > FORMAT:
-        raise unavailable(f"the checkpoint's statistics are in format {state['format']}", "upgrade lightning_dataprof")
-    return dict(state["stats"])
+def are_alike(one: Stats, other: Stats) -> bool:
+    return not moved_channels([one.mean, one.std], [other.mean, other.std], one, _ALIKE)
+
+
+@dataclass(frozen=True)
+class Memento:
+    """What weights remember of the data that they were trained on. It is stored as plain values."""
+
+    stats: Saved = field(default_factory=dict)
+    preparation: dict[str, Any] | None = None  # a `Preparation`
+
+    def __bool__(self) -> bool:
+        return bool(self.stats or self.preparation)
+
+    @classmethod
+    def read(cls, holder: Mapping[str, Any]) -> Memento:
+        state = holder.get(CHECKPOINT_KEY) or {"format": FORMAT, "stats": {}}
+        if state["format"] > FORMAT:
+            message = f"the checkpoint's statistics are in format {state['format']}"
+            raise unavailable(message, "upgrade lightning_dataprof")
+        return cls(dict(state["stats"]), state.get("preparation"))
+
+    def write(self, holder: dict[str, Any]) -> None:
+        """An empty one leaves no trace."""
+        holder.pop(CHECKPOINT_KEY, None)
+        if self:
+            holder[CHECKPOINT_KEY] = {"format": FORMAT, "stats": dict(self.stats), "preparation": self.preparation}

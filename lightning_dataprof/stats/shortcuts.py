@@ -23,8 +23,7 @@ from ..observe.libraries import is_augmentation
 from ..observe.values import as_array
 from .moments import Rows
 from .normalize import AutoNormalize
-from .reading import PlainReader
-from .survey import makers
+from .reading import PlainReader, makers
 
 _SMOOTH = {InterpolationMode.BILINEAR, InterpolationMode.BICUBIC, "bilinear", "bicubic"}
 

@@ -1,4 +1,4 @@
-"""A stream has no random order to stop early in. It is read to its end or, with no length, until it stops drifting."""
+"""A stream has no random order to stop early in. It is read to its end, or to a limit if it has no length."""
 
 from __future__ import annotations
 
@@ -11,50 +11,58 @@ from typing import Any
 import numpy as np
 
 from ..observe.child import Lost
+from ..observe.fallbacks import Swallowed
+from .drift import STRETCH, Stretches
+from .fallbacks import rule_out_our_doing
 from .job import Estimate, Job
 from .moments import Moments
-from .reading import PlainReader, SampleError
+from .reading import PlainReader, SampleError, makers
 from .result import unavailable
-from .survey import caught, explain, makers
+from .survey import caught, explain
 
-SHORTEST_READ = 100_000
-_ELEMENTS_PER_CHUNK, _LARGEST_CHUNK = 2**22, 1000
+_ELEMENTS_PER_CHUNK = 2**22
 
 
 def read_stream(job: Job) -> Estimate:
     reader, stream = PlainReader(job), job.loader.dataset
+    reader.may_pool = True
     items = functools.cache(lambda: makers(job.loader, None))  # started by whichever process reads
+    length = len(stream) if hasattr(stream, "__len__") else None
+    limit = max(length or 0, job.max_samples)
 
     def next_chunk(number: int) -> tuple[Any, ...]:
         with reader.reading(number):
-            size = min(max(_ELEMENTS_PER_CHUNK // reader.elements, 1), _LARGEST_CHUNK) if number else 1
-            rows, count = reader.rows(itertools.islice(items(), size))
-        return rows and Moments.of(rows), count, reader.axis, reader.exhausted
+            first = [] if number else reader.first_items(itertools.islice(items(), limit))
+            size = min(_ELEMENTS_PER_CHUNK // reader.elements, STRETCH, limit // 2) // reader.samples_in_an_item
+            rows, count = reader.rows(itertools.islice(items(), max(size - len(first), 1)), first)
+        return rows and Moments.of(rows), count, reader.take_swallowed(), reader.axis, reader.shape, reader.exhausted
 
     chunks = job.run(lambda number: caught(lambda: next_chunk(number)), range(sys.maxsize))
-    length = len(stream) if hasattr(stream, "__len__") else None
-    total = earlier = None
-    samples, checkpoint = 0, SHORTEST_READ // 2
+    total = first_half = stretches = None
+    samples = 0
+    swallowed: dict[Swallowed, int] = {}
     with job.progress(length) as bar, contextlib.closing(chunks):
         for chunk in chunks:
             if isinstance(chunk, (Lost, SampleError)):
                 raise explain(job, chunk)
-            moments, count, axis, exhausted = chunk
-            total, samples = total.merge(moments) if total and moments else total or moments, samples + count
+            moments, count, in_chunk, axis, shape, exhausted = chunk
+            if moments:
+                total, samples = total.merge(moments) if total else moments, samples + count
+                stretch = Stretches.of(moments, shape)
+                stretches = stretches.merge(stretch) if stretches else stretch
+            first_half = total if first_half is None or samples <= limit // 2 else first_half
+            swallowed = in_chunk | swallowed
             bar.update(count)
-            if exhausted:
+            if exhausted or total is None or samples > limit:
                 break
-            if total and samples >= max(checkpoint, (length or 0) + 1):
-                if earlier and job.tolerance and _drift(earlier, total) <= job.tolerance:
-                    return Estimate(total, samples, samples, None, axis)
-                earlier, checkpoint = total, 2 * samples
-            if samples > max(length or 0, job.max_samples):
-                message = f"the stream has neither ended nor settled after {samples:,} samples"
-                fix = "run compute_stats on a finite, shuffled part, or with a larger max_samples=; pin the result"
-                raise unavailable(message, fix, job.place)
-    if total is None:
+    rule_out_our_doing(job, swallowed)
+    if total is None or first_half is None:
         raise unavailable("the stream yields nothing", "check its source, or pin the values with stats=", job.place)
-    return Estimate(total, samples, samples, 0.0, axis)
+    if not exhausted and (not job.tolerance or _drift(first_half, total) > job.tolerance):
+        message = f"the stream has neither ended nor settled after {limit:,} samples"
+        fix = "shuffle it, or pin the values: AutoNormalize(stats=compute_stats(stream, max_samples=...))"
+        raise unavailable(message, "shuffle it, or raise max_samples=" if job.name is None else fix, job.place)
+    return Estimate(total, samples, samples, 0.0 if exhausted else None, axis, stretches=stretches)
 
 
 def _drift(earlier: Moments, now: Moments) -> float:

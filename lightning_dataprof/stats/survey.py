@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import statistics
 import time
@@ -17,25 +16,23 @@ from ..observe.ahead import read_one
 from ..observe.child import Ending, Lost, in_child, portable
 from ..observe.datasets import Indices, take
 from ..observe.libraries import find_augmentations
-from ..observe.loader import Loader, Venue
+from ..observe.loader import Venue
 from ..observe.messages import comes_from_forking
 from ..observe.scan import FailedSample, unread
 from ..observe.stack import user_line
 from ..observe.venue import afresh, is_obstacle
 from ..rules import judge
 from ..words import error_text
-from .job import Job, Obstructed
+from .axes import MOST_COMPARED
+from .fallbacks import rule_out_our_doing
+from .job import Job, NeedsAugmentations, Obstructed
 from .moments import Rows
 from .normalize import pass_unfilled, tapped
-from .reading import EVERY_NAME, PlainReader, SampleError
+from .reading import EVERY_NAME, PlainReader, SampleError, makers
 from .result import unavailable
 
 Result = TypeVar("Result")
 _SURVEYED, _SURVEYED_OF_A_STREAM, _PARTS_SURVEYED = 8, 2, 64
-
-
-class NeedsAugmentations(Exception):
-    """A sample fails only with them switched off: a later step may need the size that a random crop gives."""
 
 
 @dataclass
@@ -45,19 +42,8 @@ class Survey:
     seconds: float  # for one sample
 
 
-def surveyed(indices: Indices) -> np.ndarray:
-    return take(indices, np.unique(np.linspace(0, len(indices) - 1, _SURVEYED).astype(np.int64)))
-
-
-def makers(loader: Loader, indices: Any) -> Iterator[tuple[int, Callable[[], Any]]]:
-    """For each index, a function that makes its sample. A stream is started afresh and gives its next item."""
-    if loader.stream:
-        items = (
-            item for item in itertools.chain(loader.dataset)
-        )  # so that a failure to start is one of the first item
-        return zip(itertools.count(), itertools.repeat(items.__next__))
-    getitem = loader.dataset.__getitem__
-    return ((index, functools.partial(getitem, index)) for index in indices.tolist())
+def surveyed(indices: Indices, count: int = _SURVEYED) -> np.ndarray:
+    return take(indices, np.unique(np.linspace(0, len(indices) - 1, count).astype(np.int64)))
 
 
 def caught(work: Callable[[], Result]) -> Result | SampleError:
@@ -84,12 +70,18 @@ def survey(job: Job) -> Survey:
             marks.append(time.perf_counter())
 
     def look() -> tuple[Any, ...]:
+        chosen = surveyed(job.indices)
+        others = np.setdiff1d(surveyed(job.indices, MOST_COMPARED), chosen)
         with reader.reading(0):
-            rows, _ = reader.rows(timed(makers(job.loader, surveyed(job.indices))))
+            items = timed(makers(job.loader, chosen))
+            first = reader.first_items(itertools.chain(items, makers(job.loader, others)))
+            rows, _ = reader.rows(items, first[: len(chosen)])
         seconds = statistics.median(b - a for a, b in itertools.pairwise(marks))
-        return rows, seconds, reader.axis, reader.channels, reader.elements, reader.path
+        return rows, seconds, reader.take_swallowed(), reader.learned
 
-    rows, seconds, reader.axis, reader.channels, reader.elements, reader.path = _once(job, look)
+    rows, seconds, swallowed, learned = _once(job, look)
+    vars(reader).update(learned)
+    rule_out_our_doing(job, swallowed)
     return Survey(reader, rows, seconds)
 
 

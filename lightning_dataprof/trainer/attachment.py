@@ -27,8 +27,8 @@ from ..observe.holdings import can_change
 from ..observe.loader import Loader
 from ..observe.scan import Setting
 from ..report.report import Report
-from ..stats.ownership import Saved
-from ..stats.result import unavailable
+from ..stats.result import Memento, unavailable
+from ..stats.weights import adopt, memento_of
 from ..words import error_text
 from . import hooks
 from .batches import Batches
@@ -36,7 +36,7 @@ from .model_checker import ModelChecker
 from .profile import Profile
 from .ranks import Peers, roll_call
 from .requests import EarlyRequest, failed_hook, loaders_in
-from .statistics import WeightsStatistics, give_stats, stats_of
+from .statistics import WeightsStatistics, keep_in_checkpoints
 from .stepper import LightningStepper
 
 
@@ -84,7 +84,7 @@ class Attachment:
             self.inspection.carry_over(owner.report, self.splits)
         _hand_out(self.inspection.report, *hooks.callbacks_of(trainer), datamodule)
 
-        self.weights = WeightsStatistics(trainer, self.inspection.statistics)
+        self.weights = WeightsStatistics(trainer, self.inspection, trains="train" in self.splits)
         self.peers = Peers()
         self.batches = {
             split: Batches(split, self.inspection, self.peers, self._on_first_fetch, hooks.step_fetches(model, split))
@@ -110,6 +110,7 @@ class Attachment:
             self.log.add_gap(Gap("the batches against the model", Why.NOT_REACHED, "add the DataProfiler callback"))
         self._roll_call = undo.enter_context(roll_call(trainer, "callback" if with_profile else "mixin"))
         undo.callback(self.peers.close)
+        undo.callback(self.inspection.statistics.stop_watching)
 
     def __reduce__(self) -> Any:
         return type(None), ()  # a worker that is handed the Trainer has no use for this
@@ -156,16 +157,13 @@ class Attachment:
         for loader in loaders:
             self._note_hooks_around(loader)
         to_come = [one for one in self.splits if one not in self._inspected and hooks.will_request(self.trainer, one)]
-        try:
-            self.inspection.before_use(loaders, to_come)
-        finally:
-            self.weights.lend()
+        self.inspection.before_use(loaders, to_come)
 
     def _on_first_request(self, split: str, loaders: list[Loader], random_state: RandomState) -> list[Loader]:
         """Returns the loaders to inspect now."""
         self.inspection.ranks = self._roll_call()
         self.peers.join(self.inspection.ranks)
-        self.weights.start(trains="train" in self.splits)
+        self.weights.start()
         if split == "train":
             return loaders
         if "train" not in self.splits:
@@ -241,8 +239,9 @@ class Attachment:
                 self.log.add_gap(Gap(f"{split} data", Why.NOT_REACHED, "the run ended before it asked for them", split))
         if self.profile is not None:
             self.profile.finish(self.peers if error is None else Peers(), show=bool(self._inspected))
-        self.weights.finish()
-        hooks.send_to_launching_process(self.trainer, _adopt, self.inspection.report, stats_of(self.weights.model))
+        with self.log.protect("leaving the statistics with the weights"):
+            self.weights.finish(error)
+        hooks.send_to_launching_process(self.trainer, _adopt, self.inspection.report, memento_of(self.weights.model))
 
 
 @dataclass
@@ -261,6 +260,7 @@ def _hand_out(report: Report, *candidates: object) -> None:
             holder.report = report
 
 
-def _adopt(trainer: Trainer, arguments: tuple[object, ...], report: Report, saved: Saved) -> None:
-    give_stats(trainer, saved)
+def _adopt(trainer: Trainer, arguments: tuple[object, ...], report: Report, memento: Memento) -> None:
+    adopt(trainer.lightning_module, memento, trainer.lightning_module.state_dict())
+    keep_in_checkpoints(trainer)
     _hand_out(report, *hooks.callbacks_of(trainer), *arguments)

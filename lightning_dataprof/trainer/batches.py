@@ -127,6 +127,9 @@ class Batches:
         self._unstarted.discard(number)
         if lane.is_looked_at:
             self._look_at(batch)
+        if self.inspection.statistics.watched:
+            with self.log.protect("comparing the stream with its statistics"):
+                self.inspection.statistics.note_batch(self.split)
         if self.listener is not None:
             self.listener.fetched(batch, began)
         if lane.watches and lane.is_tracing:

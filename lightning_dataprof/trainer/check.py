@@ -19,12 +19,12 @@ from ..observe.trials import Trial, ordinary_trial, unusual_trials
 from ..report.report import Report
 from ..rules.contract import Expect
 from ..rules.registry import SPLITS
+from ..stats.weights import Belongings
 from ..words import error_text
 from . import hooks
 from .attachment import ReportHolder
 from .mixin import unmixed
 from .requests import STAGE_SPLITS, loaders_by_hand, loaders_in
-from .statistics import stats_of
 from .stepper import LightningStepper
 
 _TRIAL_SECONDS = 120.0  # with no budget
@@ -56,7 +56,7 @@ def check(
     stepper = LightningStepper(model, datamodule, trainer)
     setting = Setting(model is not None, stepper.has_transfer_hooks)
     inspection = Inspection(options, setting, datamodule, stepper, asked_for=True, silent=True)
-    inspection.statistics.keep(stats_of(model))
+    inspection.statistics.keep(Belongings.of(model))
     with generators_kept():
         loaders = _given_loaders(data) if datamodule is None else _loaders_of(datamodule, inspection)
         inspection.by_hand(loaders, go_on_unfilled=True)

@@ -1,6 +1,6 @@
 """Every patch of Lightning, and every private name of its that is read. tests/trainer/test_hooks.py pins them.
 
-A patch shadows one method of one object, and is taken off when the run ends.
+A patch shadows one method of one object, and is taken off when the run ends, unless it says otherwise.
 """
 
 from __future__ import annotations
@@ -67,6 +67,14 @@ PATCHES = {
 }
 # Besides these, batches.py changes the class of each split's CombinedLoader for the length of the run.
 
+# These are put on when the package is imported. No callback is there when weights are loaded or saved by hand, so they
+# are the only way for statistics to stay with those. Each is a module, a name in it, and that name's method.
+PATCHES_FOR_GOOD = {
+    "load_from_checkpoint": ("core", "saving", "_load_state"),
+    "state_dict": ("core", "LightningModule", "_save_to_state_dict"),
+    "load_state_dict": ("core", "LightningModule", "_load_from_state_dict"),
+}
+
 
 class Hook(functools.partial[Any]):
     """Stands in for a method of one object, and is left out when that object is pickled for a worker."""
@@ -82,6 +90,26 @@ def patched(trainer: Trainer, patch: str, wrapper: Callable[..., Any], split: st
         for owner, method in PATCHES[patch].targets(trainer, split):
             undo.enter_context(replaced(owner, method, Hook(wrapper, getattr(owner, method))))
         yield
+
+
+def patch_for_good(patch: str, wrapper: Callable[..., Any]) -> None:
+    """Route the function through `wrapper(original, ...)`, in both namespaces."""
+    module, name, method = PATCHES_FOR_GOOD[patch]
+    for package in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            owner = getattr(importlib.import_module(f"{package}.{module}"), name)
+            setattr(owner, method, _routed(getattr(owner, method), wrapper))
+        except (ImportError, AttributeError):
+            message = f"lightning_dataprof cannot keep statistics through {patch} in this version of {package}"
+            warnings.warn(message, DataProfWarning, stacklevel=1)
+
+
+def _routed(original: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return routed
 
 
 def is_patched(trainer: Trainer) -> bool:
@@ -155,6 +183,10 @@ def restored_checkpoint(trainer: Trainer) -> dict[str, Any]:
 
 def logged_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def training_batches_done(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
 
 def is_accumulating(trainer: Trainer) -> bool:

@@ -18,8 +18,9 @@ from ..report.report import Report
 from ..rules.contract import Expect
 from ..rules.registry import SPLITS
 from ..stats.normalize import find_normalizers, has_unfilled
-from ..stats.ownership import Saved, give
-from ..stats.result import DEFAULT_NAME, Stats
+from ..stats.ownership import Weights, give
+from ..stats.result import DEFAULT_NAME, Saved, Stats
+from ..stats.weights import Belongings
 from . import hooks
 from .attachment import ReportHolder, attach
 from .requests import STAGE_SPLITS, loaders_by_hand
@@ -60,7 +61,7 @@ class DataProfMixin(ReportHolder):
     @property
     def stats(self) -> Stats | None:
         """The statistics of the unnamed `AutoNormalize`; None until there are any."""
-        return self.report.stats.get(DEFAULT_NAME)
+        return self.report.all_stats.get(DEFAULT_NAME)
 
     def _dataprof_options(self) -> Options:
         return Options.of(self.expect, self.fail_on, self.ignore, self.budget)
@@ -83,20 +84,22 @@ class DataProfMixin(ReportHolder):
     def _around_loader_hook(self, hook: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with unmixed(self) as outermost:
             loaders = hook(*args, **kwargs)
-        if outermost and self.report.stats and self._running_trainer() is None:  # the hook may have made new transforms
+        # The hook may have made new transforms.
+        if outermost and self.report.all_stats and self._running_trainer() is None:
             give([step for step in find_normalizers(loaders) if step.stats is None], self._held_stats())
         return loaders
 
     def _held_stats(self) -> Saved:
-        return {name: stats.to_dict() for name, stats in self.report.stats.items()}
+        return {name: stats.to_dict() for name, stats in self.report.all_stats.items()}
 
     def _inspect_by_hand(self, stage: str | None) -> None:
         splits, stepper = STAGE_SPLITS.get(stage or "", SPLITS), LightningStepper(None, self)
         setting = Setting(has_transfer_hooks=stepper.has_transfer_hooks)
         inspection = Inspection(self._dataprof_options(), setting, self, stepper, asked_for=True)
+        inspection.statistics.weights = Weights.NONE
         if "train" not in splits:
             inspection.carry_over(self.report, splits)
-            inspection.statistics.keep(self._held_stats())
+            inspection.statistics.keep(Belongings(self._held_stats()))
         self.report = inspection.report
         try:
             with inspection.log.protect("inspecting the DataModule"):

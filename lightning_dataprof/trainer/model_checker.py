@@ -23,10 +23,11 @@ from ..observe.libraries import is_compiled
 from ..observe.limits import Limit
 from ..observe.messages import is_about_data
 from ..observe.model import BatchKind, ModelStep, ModelStepFailure, ModelStepRecorder, ModelStepSeen
+from ..observe.preparation import FirstLayer
 from ..observe.scan import Scan
 from ..observe.trials import SMALL_BATCH, Trial, ordinary_trial, run_trials, unusual_batches, unusual_trials
-from ..observe.values import Value, describe, pooled
-from ..rules.preprocessing import FirstInputs
+from ..observe.values import describe, pooled
+from ..rules.registry import FEWEST_SAMPLES
 from ..rules.values import BatchPeak
 from ..words import counted, error_text
 from . import hooks
@@ -40,7 +41,7 @@ _FEW_SHAPES = 8  # with more than this, a new shape is nothing unusual
 _VALUES_DUTY = 0.001  # of the run's time that looking at whole batches may take
 _SANITY_SHARE = 0.4  # of the time for trials, which leaves the rest to train
 _LEAST_SECONDS = 0.1
-_PICTURES_COMPARED = 16
+_ROWS_COMPARED = 16  # of what the first layer is given
 
 
 @dataclass
@@ -62,7 +63,6 @@ class ModelChecker:
         self.model = trainer.lightning_module
         self.first_inputs: dict[str, torch.Tensor] = {}  # by loader name, for pictures
         self._learned: defaultdict[str, _Learned] = defaultdict(_Learned)
-        self._first_pictures: dict[str, tuple[Scan, str, list[Value]]] = {}
         self._tried: set[str] = set()
         self._seconds = inspection.options.budget * TRYING_SHARE
         self._values_are_due, self._next_look = False, 0.0
@@ -248,15 +248,16 @@ class ModelChecker:
         if recorder.first_input is None and not seen.limits:
             what = f"the model's layers on {name} batches"
             self.log.add_gap(lane.loader.gap(what, Why.OUT_OF_SIGHT, "the step called none that can be seen"))
-        if recorder.first_input is None or name in self.first_inputs:
-            return
-        inputs = self.first_inputs[name] = recorder.first_input.cpu()
-        if inputs.ndim == 4:  # pictures
-            pictures = list(map(describe, inputs[:_PICTURES_COMPARED]))
-            self._first_pictures[name] = (lane.scan, str(seen.inputs[0].operation), pictures)
-        if "train" in self._first_pictures:
-            others = (first for other, first in self._first_pictures.items() if first[0].split != "train")
-            self.inspection.judge_and_log(FirstInputs(*first, self._first_pictures["train"][2]) for first in others)
+        if recorder.first_input is not None:
+            self._note_first_layer(lane, str(seen.inputs[0].operation), recorder.first_input.cpu())
+
+    def _note_first_layer(self, lane: Lane, name: str, inputs: torch.Tensor) -> None:
+        self.first_inputs.setdefault(lane.loader.name, inputs)
+        layer = self.inspection.first_layers.get(lane.loader.name) or FirstLayer(name)
+        if layer.name == name and len(layer.rows) < FEWEST_SAMPLES:
+            layer.rows += map(describe, inputs[:_ROWS_COMPARED])
+            self._learned[lane.loader.name].armed |= len(layer.rows) < FEWEST_SAMPLES  # the batches are small
+            self.inspection.judge_first_layer(lane.scan, layer)
 
     def _repeat_in_a_child(self, error: Exception, contents: Any, batch: Batch) -> None:
         """An exception that does not come again, or has nothing to do with data, stays as it is."""

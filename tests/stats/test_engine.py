@@ -22,7 +22,7 @@ from torchvision.transforms import v2
 
 from lightning_dataprof import ChannelStats, DataProfError, DataProfWarning, Stats, compute_stats
 from lightning_dataprof.observe.datasets import shuffled
-from lightning_dataprof.stats import indexed, shortcuts, stream
+from lightning_dataprof.stats import indexed, shortcuts
 from lightning_dataprof.stats.moments import Moments, Rows, error_bound, merged, spread_sums
 
 
@@ -319,12 +319,11 @@ class Stream(IterableDataset):
         return self.make()
 
 
-def test_streams(monkeypatch):
-    monkeypatch.setattr(stream, "SHORTEST_READ", 4000)
+def test_streams():
     x = tensors()
     assert_matches(compute_stats(Stream(lambda: iter([None, *x]))), x)
     assert_matches(compute_stats(sample for sample in x), x)
-    endless = compute_stats(Stream(lambda: itertools.cycle(x)))
+    endless = compute_stats(Stream(lambda: itertools.cycle(x)), max_samples=4000)
     assert not endless.exact and endless.error is None
     assert_matches(endless, x, atol=1e-3)
     with pytest.raises(DataProfError, match="neither ended nor settled"):
