@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchvision import transforms as T
 
 from lightning_dataprof import DataProfError, DataProfiler
@@ -84,6 +84,28 @@ class Made(Dataset):
 
     def __getitem__(self, index):
         return self.make(index)
+
+
+class Stream(IterableDataset):
+    """Samples from a function that gives an iterator."""
+
+    def __init__(self, make):
+        self.make = make
+
+    def __iter__(self):
+        return self.make()
+
+
+def reference(samples, axis=0):
+    """The mean and std per channel in float64, each sample weighing the same. An axis of None pools all values."""
+    arrays = [np.asarray(x, np.float64) for x in samples]
+    rows = [x.reshape(1, -1) if axis is None else np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1) for x in arrays]
+    mean = np.mean([np.nanmean(row, 1) for row in rows], 0)
+    return mean, np.mean([np.nanmean((row - mean[:, None]) ** 2, 1) for row in rows], 0) ** 0.5
+
+
+def assert_matches(stats, samples, axis=0, atol=1e-7):
+    np.testing.assert_allclose([stats.mean, stats.std], reference(samples, axis), atol=atol, rtol=1e-9)
 
 
 def files(root, mode=None, transform=None):

@@ -16,7 +16,7 @@ from .datasets import Part, as_indices
 from .fields import Array
 from .libraries import find_augmentations
 from .loader import Loader
-from .objects import is_user_code, library_of, references_of, walk
+from .objects import is_user_code, references_of, walk
 
 MOST_PARTS = 16  # of a ConcatDataset that are looked at one by one
 _MOST_FILES_COMPARED, _MOST_INDICES_COMPARED = 100_000, 2_000_000  # each takes about a tenth of a second
@@ -102,9 +102,7 @@ def can_change(owners: Iterable[object], hooks: Sequence[str], loader: Loader) -
 
 
 def _is_the_users(method: object) -> TypeGuard[types.FunctionType]:
-    if not isinstance(method, types.FunctionType):
-        return False
-    return is_user_code(method.__code__) and library_of(method) != "lightning_dataprof"
+    return isinstance(method, types.FunctionType) and is_user_code(method.__code__)
 
 
 def _is_collection(item: object) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import dis
 import functools
 import glob
+import os
 import sys
 import sysconfig
 import types
@@ -18,10 +19,12 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 _DATA = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, np.generic, Image.Image, types.ModuleType)
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen"})
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep  # which an editable install leaves anywhere
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen", _OWN_FOLDER)
 LONG = 64  # a longer collection is taken to hold data, unless it starts with a dataset or a callable
 _MOST_OBJECTS = 200_000
 _ABSENT = object()
+_NO_PART_OF_A_READ = ("__init__", "_abc_impl")  # of a class; the second cannot be copied, and would pass for a handle
 LIGHTNING = ("lightning", "pytorch_lightning")
 
 
@@ -86,7 +89,7 @@ def references_of(node: Any) -> list[Any]:
     if isinstance(node, type):
         if library in sys.stdlib_module_names or library in ("torch", "torchvision", "lightning", "lightning_dataprof"):
             return []
-        return [*(member for name, member in vars(node).items() if name != "__init__"), *node.__bases__]
+        return [*(member for name, member in vars(node).items() if name not in _NO_PART_OF_A_READ), *node.__bases__]
     if library in sys.stdlib_module_names and library not in ("types", "argparse", "collections"):
         return []
     attributes = getattr(node, "__dict__", None)

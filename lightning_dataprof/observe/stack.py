@@ -30,15 +30,11 @@ def raised_by_lightning(error: BaseException) -> bool:
     return module_of(frames_of(error)[-1]).partition(".")[0] in LIGHTNING
 
 
-def _is_users(frame: FrameType) -> bool:
-    return is_user_code(frame.f_code) and not module_of(frame).startswith("lightning_dataprof.")
-
-
 def user_line(error: BaseException | None = None, also: Callable[[FrameType], bool] = lambda _: False) -> str:
     """The last line of the user's own code that the exception passed through, or that is running now."""
     stack = _running() if error is None else reversed(list(traceback.walk_tb(error.__traceback__)))
     for frame, number in stack:
-        if _is_users(frame) or also(frame):
+        if is_user_code(frame.f_code) or also(frame):
             code = frame.f_code
             source = linecache.getline(code.co_filename, number).strip()[:_LONGEST_LINE]
             where = f"{code.co_qualname.rpartition('>.')[2]} ({os.path.basename(code.co_filename)}:{number})"
@@ -60,7 +56,8 @@ def _running() -> Iterator[tuple[FrameType, int]]:
 def would_be_caught(error: type[BaseException]) -> bool:
     """Whether an `except` in the user's code could catch this, if it were raised now."""
     names = {kind.__name__ for kind in error.__mro__}
-    return any(names & _caught_at(frame.f_code, number) for frame, number in _running() if _is_users(frame))
+    lines = ((frame.f_code, number) for frame, number in _running() if is_user_code(frame.f_code))
+    return any(names & _caught_at(*line) for line in lines)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -116,7 +116,7 @@ def given_values_divided_twice(calls: StepCalls) -> Iterator[Hit]:
             yield Hit(message + (chain and f", by {chain}"), note=in_and_out(calls))
 
 
-@rule("normalize-scale", "warning", fix="take them from this very input" + _OFFER)
+@rule("normalize-scale", "warning", fix="take them from this very input" + _OFFER, follows_from=["stats-changed"])
 def has_constants_of_other_data(calls: StepCalls) -> Iterator[Hit]:
     for normalizer in _Normalizer.of(calls):
         got, distance = normalizer.got, abs(normalizer.got.mean - normalizer.mean)

@@ -1,6 +1,8 @@
-"""Puts statistics on a tensor, which may be a sample or a batch. The first two functions also run as TorchScript."""
+"""Puts statistics on a tensor, which may be a sample or a batch. Two of these functions also run as TorchScript."""
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,14 +13,27 @@ _FAR_FROM_ZERO = 1000  # stds; further out, the rounding of a float32 mean would
 _BETTER_FIT = 4  # times, by which the values must suit one axis better than any other
 
 
-def standardize(x: torch.Tensor, mean: list[float], std: list[float], axis: int, in_float64: bool) -> torch.Tensor:
+class Constants(NamedTuple):
+    """What `standardize` takes of a `Stats`, worked out once."""
+
+    mean: list[float]
+    std: list[float]
+    in_float64: bool
+
+    @classmethod
+    def of(cls, stats: Stats) -> Constants:
+        is_far_out = any(abs(mean) > _FAR_FROM_ZERO * std for mean, std in zip(stats.mean, stats.divisors))
+        return cls(list(stats.mean), list(stats.divisors), is_far_out)
+
+
+def standardize(x: torch.Tensor, axis: int, mean: list[float], std: list[float], in_float64: bool) -> torch.Tensor:
     """In float32 at least: a mean, or a difference from it, may be more than float16 can hold."""
     dtype = torch.float64 if x.dtype == torch.float64 or (in_float64 and not x.is_mps) else torch.float32
     shape: list[int] = []
     if len(mean) > 1:
         shape = [len(mean)] + [1] * (-axis - 1)
-    centred = x.to(dtype) - torch.tensor(mean, dtype=dtype, device=x.device).view(shape)
-    return centred.div_(torch.tensor(std, dtype=dtype, device=x.device).view(shape))
+    both = torch.tensor([mean, std], dtype=dtype, device=x.device).view([2] + shape)  # noqa: RUF005 (TorchScript)
+    return (x.to(dtype) - both[0]).div_(both[1])
 
 
 def fitting_axes(shape: list[int], channels: int) -> list[int]:
@@ -31,10 +46,6 @@ def fitting_axes(shape: list[int], channels: int) -> list[int]:
     if len(shape) >= 4 and shape[-4] == channels and not is_batch_of_pictures:
         fitting.append(-4)
     return fitting
-
-
-def needs_float64(stats: Stats) -> bool:
-    return any(abs(mean) > _FAR_FROM_ZERO * std for mean, std in zip(stats.mean, stats.divisors))
 
 
 def stated_axes(stated: int, shape: list[int], channels: int) -> list[int]:
@@ -50,7 +61,6 @@ def best_fitting(x: torch.Tensor, stats: Stats, axes: list[int]) -> int | None:
         return axes[0]  # all give the same result
     if torch.compiler.is_compiling():
         return None
-    mean, std = list(stats.mean), list(stats.divisors)
-    misfits = [float(standardize(x.detach(), mean, std, axis, True).square().nanmean()) for axis in axes]
+    misfits = [float(standardize(x.detach(), axis, *Constants.of(stats)).square().nanmean()) for axis in axes]
     best, second = sorted(misfits)[:2]
     return axes[int(np.argmin(misfits))] if second > _BETTER_FIT * max(best, 1) else None

@@ -24,7 +24,7 @@ from ..observe.objects import walk
 from ..observe.values import describe, kind_of, outline
 from ..words import counted
 from .albumentations import AlbumentationsStep
-from .applying import best_fitting, fitting_axes, needs_float64, standardize, stated_axes
+from .applying import Constants, best_fitting, fitting_axes, standardize, stated_axes
 from .axes import Axis
 from .drift import DriftWatch
 from .result import DEFAULT_NAME, Stats, are_alike, unavailable
@@ -93,7 +93,8 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
     def stats(self, stats: Stats | None) -> None:
         if self._held.entry is not None:  # the copies that follow it keep the values of their own weights
             self._held = Held()
-        self._held.stats, self._held.original = stats, None
+        self._held.hold(stats)
+        self._axis_by_ndim = {}
 
     @property
     def mean(self) -> tuple[float, ...] | None:
@@ -144,17 +145,22 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
             return self.normalize(inpt) if tap is None else tap(self, inpt)
 
     def normalize(self, inpt: Any) -> Any:
-        if (stats := self.stats) is None:
-            raise self.unfilled_error()
+        stats, constants = self._filled()
         x = torch.from_numpy(np.array(inpt)) if isinstance(inpt, np.ndarray) else inpt
         axis = self._axis_in(x, stats)
         if self.drift_watch is not None and not torch.compiler.is_compiling():
             self.drift_watch.see(x, axis)
-        result = standardize(x, list(stats.mean), list(stats.divisors), axis or 0, needs_float64(stats))
+        result = standardize(x, axis or 0, *constants)
         result = result.to(x.dtype if x.is_floating_point() else torch.get_default_dtype())
         if isinstance(inpt, np.ndarray):
             return result.numpy()
         return tv_tensors.wrap(result, like=inpt) if isinstance(inpt, tv_tensors.TVTensor) else result
+
+    def _filled(self) -> tuple[Stats, Constants]:
+        held = self._held.current
+        if held.stats is None or held.constants is None:
+            raise self.unfilled_error()
+        return held.stats, held.constants
 
     def _axis_in(self, x: torch.Tensor, stats: Stats) -> int | None:
         """Computed values know their axis. Pinned ones may not, and a batch may be as large as there are channels."""
@@ -162,7 +168,7 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
         if channels == 1 and stats.channel_axis is None:
             return None
         stated = self._stated_axis(stats)
-        known = self._axis_by_ndim.get(x.ndim) or (stats.channel_axis if stated is None else None)
+        known = self._axis_by_ndim.get(x.ndim) or (stats.channel_axis if stated is None else stated)
         if known is not None and -x.ndim <= known < 0 and shape[known] == channels:
             return known
         if stated is not None:
@@ -205,12 +211,9 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
 
     def __prepare_scriptable__(self) -> AutoNormalize:
         """Any other object that this returned would replace the step in the user's own model."""
-        if (stats := self.stats) is None:
-            raise self.unfilled_error()
+        stats, (self._script_mean, self._script_std, self._script_in_float64) = self._filled()
         known = (self._stated_axis(stats), *self._axis_by_ndim.values(), stats.channel_axis)
         self._script_axis = next((axis for axis in known if axis is not None and axis < 0), 0)
-        self._script_mean, self._script_std = list(stats.mean), list(stats.divisors)
-        self._script_in_float64 = needs_float64(stats)
         return self
 
     def _scripted(self, x: torch.Tensor) -> torch.Tensor:
@@ -219,7 +222,7 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
             axes = [axis] if axis else fitting_axes(list(x.shape), channels)
             assert len(axes) == 1 and x.shape[axes[0]] == channels, "AutoNormalize finds no one axis for its channels"
             axis = axes[0]
-        result = standardize(x, self._script_mean, self._script_std, axis, self._script_in_float64)
+        result = standardize(x, axis, self._script_mean, self._script_std, self._script_in_float64)
         return result.to(x.dtype if x.is_floating_point() else torch.float32)
 
     # Its state. Buffers would be averaged, cast to half precision, and broadcast in every step.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from .applying import Constants
 from .result import Stats
 
 _HEADER = 3  # a one, the number of channels, and the channel axis
@@ -14,13 +14,16 @@ _ROOM = 1024  # channels
 _PARTS = 3  # of float32, which add up to a float64 exactly. MPS has no float64.
 
 
-@dataclass(eq=False)
 class Held:
     """A copy of a model is often made before there are statistics, as for an EMA. It gets those of its `original`."""
 
-    stats: Stats | None = None
-    original: Held | None = None
-    entry: dict[str, Any] | None = None  # what a checkpoint says of them, once they belong to weights
+    def __init__(self, stats: Stats | None = None, entry: dict[str, Any] | None = None) -> None:
+        self.entry = entry  # what a checkpoint says of them, once they belong to weights
+        self.hold(stats)
+
+    def hold(self, stats: Stats | None) -> None:
+        self.stats, self.constants = stats, Constants.of(stats) if stats else None
+        self.original: Held | None = None
 
     @property
     def current(self) -> Held:
@@ -28,7 +31,9 @@ class Held:
 
     def copy(self) -> Held:
         now = self.current
-        return Held(original=self) if now.stats is None else Held(now.stats, entry=now.entry)
+        twin = Held(now.stats, now.entry)
+        twin.original = self if now.stats is None else None
+        return twin
 
 
 def packed(stats: Stats | None) -> torch.Tensor:

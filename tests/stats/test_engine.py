@@ -1,6 +1,5 @@
 """Every path of the statistics engine, against a float64 reference."""
 
-import itertools
 import os
 import random
 import tracemalloc
@@ -13,9 +12,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from kit import Made, Pairs, folder, pixels, tensors, write_mnist
+from kit import Made, Pairs, assert_matches, folder, pixels, tensors, write_mnist
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, Subset, SubsetRandomSampler, TensorDataset
 from torchvision import transforms as T
 from torchvision.datasets import CIFAR10, MNIST, SVHN, ImageFolder
 from torchvision.transforms import v2
@@ -24,16 +23,6 @@ from lightning_dataprof import ChannelStats, DataProfError, DataProfWarning, Sta
 from lightning_dataprof.observe.datasets import shuffled
 from lightning_dataprof.stats import indexed, shortcuts
 from lightning_dataprof.stats.moments import Moments, Rows, error_bound, merged, spread_sums
-
-
-def reference(samples, axis=0):
-    rows = [np.moveaxis(np.asarray(x, np.float64), axis, 0).reshape(np.shape(x)[axis], -1) for x in samples]
-    mean = np.mean([np.nanmean(row, 1) for row in rows], 0)
-    return mean, np.mean([np.nanmean((row - mean[:, None]) ** 2, 1) for row in rows], 0) ** 0.5
-
-
-def assert_matches(stats, samples, axis=0, atol=1e-7):
-    np.testing.assert_allclose([stats.mean, stats.std], reference(samples, axis), atol=atol, rtol=1e-9)
 
 
 def inputs(dataset):
@@ -51,28 +40,6 @@ def shortcut_reads(monkeypatch):
 
     monkeypatch.setattr(indexed.IndexedPass, "_read", counting)
     return count
-
-
-@given(
-    shape=st.sampled_from([(1, 5, 7), (3, 8, 8), (13, 6, 6), (2, 200), (6,), (2, 5, 6, 7)]),
-    n=st.integers(2, 40),
-    dtype=st.sampled_from(["uint8", "int16", "uint16", "float16", "float32", "float64"]),
-    seed=st.integers(0, 99),
-)
-def test_all_paths_agree_on_any_shape_and_dtype(shape, n, dtype, seed):
-    data = np.random.default_rng(seed).uniform(0, 250, (n, *shape)).astype(dtype)
-    data[0], data[1] = 0, 200
-    metric = ChannelStats()
-    for batch in torch.from_numpy(data).split(7):
-        metric.update(batch)
-    for stats in (
-        compute_stats(torch.from_numpy(data)),
-        compute_stats(Pairs(torch.from_numpy(data))),
-        metric.compute(),
-    ):
-        assert_matches(stats, data)
-        assert (stats.samples, stats.exact, stats.error) == (n, True, 0)
-        assert min(stats.min) == 0 and max(stats.max) == data.max()
 
 
 @given(sizes=st.lists(st.integers(1, 9), min_size=2, max_size=8), order=st.randoms())
@@ -277,6 +244,39 @@ def test_a_large_split_is_sampled_the_same_way_by_any_number_of_workers():
     np.testing.assert_allclose([stats.mean, stats.std], [true_mean, true_std], atol=0.01)
 
 
+@pytest.mark.parametrize("rare", ["flag", "outlier"])
+def test_a_table_is_read_whole_since_one_row_can_hold_its_variance(rare):
+    rng = np.random.default_rng(0)
+    table = rng.normal(0, 1, (100_000, 3))
+    table[:, 1] *= rare == "outlier"
+    table[77_777, 1] = 1e4 if rare == "outlier" else 1
+    stats = compute_stats(Pairs(table))
+    assert stats.exact
+    np.testing.assert_allclose(stats.std, table.std(0))
+
+
+def test_a_sampled_channel_is_read_on_until_it_varies():
+    pictures = np.random.default_rng(0).normal(0, 1, (60_000, 2, 5, 5))
+    pictures[:, 1] = 0
+    pictures[4711, 1] = 1
+    stats = compute_stats(Pairs(pictures))
+    assert stats.std[1] == pytest.approx(pictures[:, 1].std(), rel=0.01)
+
+
+def test_dark_pictures_are_read_on_since_a_bright_one_may_come():
+    pictures = np.random.default_rng(0).integers(0, 3, (60_000, 1, 5, 5), np.uint8)
+    pictures[4711] = 255
+    for data in (pictures, pictures / 255):
+        assert compute_stats(Pairs(data)).std[0] == pytest.approx(data.std(), rel=0.01)
+
+
+def test_past_the_limit_no_bound_is_claimed_and_no_channel_is_called_constant(monkeypatch, recwarn):
+    monkeypatch.setattr(indexed, "MOST_READ", 12_000)
+    stats = compute_stats(Made(lambda i: np.array([i % 7, 0.0]), 10**9))
+    assert (stats.exact, stats.error) == (False, None) and stats.mean[0] == pytest.approx(3, abs=0.1)
+    assert not [warning for warning in recwarn if "constant" in str(warning.message)]
+
+
 def test_memory_does_not_grow_with_the_split():
     row = np.arange(12.0).reshape(3, 2, 2)
     tracemalloc.start()
@@ -309,25 +309,6 @@ def test_the_error_bound_holds_at_its_confidence(draw):
                 break
         misses += max(abs(total.mean[0] - true_mean), abs(total.var[0] ** 0.5 - true_std)) > 0.03 * true_std
     assert misses <= 0.01 * trials
-
-
-class Stream(IterableDataset):
-    def __init__(self, make):
-        self.make = make
-
-    def __iter__(self):
-        return self.make()
-
-
-def test_streams():
-    x = tensors()
-    assert_matches(compute_stats(Stream(lambda: iter([None, *x]))), x)
-    assert_matches(compute_stats(sample for sample in x), x)
-    endless = compute_stats(Stream(lambda: itertools.cycle(x)), max_samples=4000)
-    assert not endless.exact and endless.error is None
-    assert_matches(endless, x, atol=1e-3)
-    with pytest.raises(DataProfError, match="neither ended nor settled"):
-        compute_stats(Stream(lambda: (x[0] + i for i in itertools.count())), max_samples=10_000)
 
 
 def test_the_cache_misses_on_any_change_and_survives_damage(shortcut_reads):

@@ -2,7 +2,6 @@
 
 import gzip
 import itertools
-import json
 import multiprocessing
 import pickle
 import random
@@ -10,19 +9,26 @@ import subprocess
 import sys
 from pathlib import Path
 
-import lightning as L
 import pytest
 import torch
 from kit import Data, Made, Model, Pairs, alarms, convnet, masks, profiler, series, tensors, trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import TensorBoardLogger
-from torch.utils.data import DataLoader, IterableDataset, Sampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset, SubsetRandomSampler, WeightedRandomSampler
 from torchvision import transforms as T
 from torchvision import tv_tensors
 from torchvision.datasets import FashionMNIST
 from torchvision.transforms import v2
 
-from lightning_dataprof import AutoNormalize, DataProfError, DataProfMixin, DataProfWarning, Report, Stats
+from lightning_dataprof import (
+    AutoNormalize,
+    DataProfError,
+    DataProfMixin,
+    DataProfWarning,
+    Stats,
+    compute_stats,
+    fill_stats,
+)
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 TRAIN, VAL = tensors(), tensors(24, seed=1) * 0.9
@@ -150,9 +156,60 @@ def test_a_run_that_failed_binds_no_statistics_to_the_model():
     assert fitted(Data(splits()[0]), model).stats["default"].mean == mean_of(TRAIN)
 
 
-def test_unfilled_it_raises():
-    with pytest.raises(DataProfError, match="has no statistics"):
-        AutoNormalize()(TRAIN[0])
+def ways_out(run):
+    """Those that the error names."""
+    with pytest.raises(DataProfError, match="has no statistics") as raised:
+        run()
+    ways = ["DataProfiler", "ckpt_path=", "Stats.from_checkpoint", "fill_stats", "setup('fit')", "training transforms"]
+    return [way for way in ways if way in raised.value.findings[0].fix]
+
+
+def test_the_ways_out_are_those_that_work_and_are_not_taken():
+    (run := trainer()).fit(Model(), datamodule=Data(Pairs(TRAIN)))
+    run.save_checkpoint("plain.ckpt")
+    data, by_hand = Data(*splits()), Mixed(*splits())
+    by_hand.setup("test")
+
+    def evaluate(model, **options):
+        return lambda: trainer(profiler()).test(model, datamodule=data, **options)
+
+    assert ways_out(lambda: AutoNormalize()(TRAIN[0])) == ["DataProfiler", "Stats.from_checkpoint", "fill_stats"]
+    assert ways_out(evaluate(Model())) == ["ckpt_path=", "Stats.from_checkpoint", "fill_stats"]
+    assert ways_out(evaluate(Model(), ckpt_path="plain.ckpt")) == ["fill_stats"]
+    assert ways_out(evaluate(Model.load_from_checkpoint("plain.ckpt"))) == ["fill_stats"]
+    assert ways_out(lambda: by_hand.test_set[0]) == ["Stats.from_checkpoint", "setup('fit')"]
+    assert ways_out(lambda: fitted(Data(Pairs(TRAIN), splits()[1]))) == ["training transforms"]
+    fill_stats(data.train_set, data.test_set)
+    trainer(profiler()).test(model := Recording(), datamodule=data, ckpt_path="plain.ckpt")
+    torch.testing.assert_close(torch.cat(model.seen["eval"]), normalized(VAL))
+
+
+def test_fill_stats_needs_no_trainer_and_fills_anew(either_platform):
+    train, val, _ = splits()
+    assert fill_stats(DataLoader(train, 8), val)["default"].mean == mean_of(TRAIN)
+    torch.testing.assert_close(val[0][0], normalized(VAL)[0])
+    fill_stats(Subset(train, range(10)), val)
+    assert val.transform.stats.mean == mean_of(TRAIN[:10])
+    with pytest.raises(DataProfError, match="no training sample reaches"):
+        fill_stats(Pairs(TRAIN), val)
+    assert val.transform.stats.mean == mean_of(TRAIN[:10])
+
+
+def test_fill_stats_reaches_into_a_plain_module():
+    net = torch.nn.Sequential(torch.nn.ReLU(), AutoNormalize(), convnet())
+    fill_stats(DataLoader(Pairs(TRAIN - 0.5), 8), model=net)
+    assert net[1].stats.mean == mean_of((TRAIN - 0.5).relu())
+
+
+@pytest.mark.parametrize("change", ["one small column", "nothing"])
+def test_changed_data_is_judged_by_each_channels_own_std(change):
+    table, model = torch.randn(100, 3) * torch.tensor([1e5, 1e-3, 1]), Model(torch.nn.Linear(3, 3))
+    fitted(Data(Pairs(table, AutoNormalize())), model)
+    moved = table + torch.tensor([0, 1e-4, 0]) * (change != "nothing")
+    found = alarms(fitted(Data(Pairs(moved, AutoNormalize())), model))
+    assert ["channels (1)" in text for text in found] == [True] * (change != "nothing")
+    pinned = AutoNormalize(stats=compute_stats(moved))
+    assert len(alarms(fitted(Data(Pairs(table, pinned)), model))) == (change != "nothing")
 
 
 class FirstHalf(Sampler):
@@ -282,7 +339,7 @@ class OneShot(IterableDataset):
         return ((self.step(x), 0) for x in self.source)
 
 
-def test_a_stream_loses_no_sample_to_its_statistics():
+def test_a_stream_loses_no_sample_to_its_statistics(either_platform):
     fitted(Data(OneShot(iter(TRAIN)), shuffle=False), model := Recording())
     torch.testing.assert_close(torch.cat(model.seen["train"]), normalized(TRAIN))
 
@@ -331,18 +388,6 @@ def test_checkpoints_load_safely_without_this_package():
     assert "lightning_dataprof" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
-def test_state_saved_in_the_first_format_still_loads():
-    saved = Path(__file__).parent.parent / "formats"
-    model = Recording()
-    state = {"state_dict": model.state_dict(), "pytorch-lightning_version": L.__version__}
-    torch.save(state | json.loads((saved / "checkpoint_1.json").read_text()), "first.ckpt")
-    trainer(profiler()).test(model, datamodule=Data(*splits()), ckpt_path="first.ckpt")
-    torch.testing.assert_close(torch.cat(model.seen["eval"]), normalized(VAL))
-    assert json.loads(Report.load(saved / "report_1.json").to_json()) == json.loads(
-        (saved / "report_1.json").read_text()
-    )
-
-
 @pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_real_fashion_mnist():
     (raw := Path("FashionMNIST/raw")).mkdir(parents=True)
@@ -356,3 +401,7 @@ def test_real_fashion_mnist():
     tags = ("batch_mib", "samples_per_sec", "wait_ms", "transfer_ms", "step_ms", "stall_fraction", "host_memory_mib")
     assert {f"data/{tag}" for tag in tags} <= series(logger.log_dir).keys()
     assert not alarms(data.report)
+
+
+def test_it_is_one_step_in_the_table():
+    assert [row.name for row in fitted(Data(splits()[0])).steps["train"]][-1:] == ["AutoNormalize"]

@@ -18,7 +18,7 @@ from torchvision.datasets import ImageFolder
 from lightning_dataprof import AutoNormalize, ChannelStats, DataProfError, DataProfMixin, compute_stats
 
 X = tensors(101)
-MANY = torch.randn(40_000, 3, generator=torch.Generator().manual_seed(0)) * 0.2
+MANY = torch.randn(40_000, 3, 5, 5, generator=torch.Generator().manual_seed(0)) * 0.2
 
 
 def rank():
@@ -74,8 +74,9 @@ def shared_work(options):
     def row(i):
         return step(MANY[i]), 0
 
-    report = fit(options, Data(Made(row, len(MANY))), Model(torch.nn.Linear(3, 3)), max_steps=1)[2]
-    outcomes["sampled"] = report.stats["default"] == compute_stats(Made(MANY.__getitem__, len(MANY)), 0.03)
+    report = fit(options, Data(Made(row, len(MANY))), max_steps=1)[2]
+    alone = compute_stats(Made(MANY.__getitem__, len(MANY)), 0.03)
+    outcomes["sampled"] = report.stats["default"] == alone and not alone.exact
     own = Data(DataLoader(Pairs(X[:40] if rank() else X[40:80] * 0.5, AutoNormalize()), 8))
     expected = red_mean(torch.cat([X[:40], X[40:80] * 0.5]))
     outcomes["own shards"] = (

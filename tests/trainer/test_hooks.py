@@ -6,6 +6,7 @@ import operator
 
 import lightning as L
 import pytest
+import pytorch_lightning
 import torch
 from kit import Data, Model, Pairs, tensors, trainer
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -34,6 +35,12 @@ def test_lightning_calls_what_is_patched_in_this_order(run, splits):
     assert hooks.PATCHES.keys() == {*patches, "optimization", "save", "results"}
 
 
+@pytest.mark.parametrize("package", [L.pytorch, pytorch_lightning])
+@pytest.mark.parametrize("patch", hooks.PATCHES_FOR_GOOD.values(), ids=hooks.PATCHES_FOR_GOOD)
+def test_the_patches_for_good_are_on(package, patch):
+    assert operator.attrgetter(".".join(patch))(package).__code__.co_name == "routed"
+
+
 def test_private_values():
     (run := trainer(accumulate_grad_batches=2)).fit(Model(), datamodule=Data(Pairs(tensors())))
     assert (hooks.logged_step(run), hooks.is_accumulating(run), hooks.injects_sampler(run)) == (
@@ -41,6 +48,7 @@ def test_private_values():
         False,
         False,
     )
+    assert hooks.training_batches_done(run) == 6
     assert hooks.restored_checkpoint(run) == {} and hooks.is_sequential(CombinedLoader([[1]], "sequential"))
     assert hooks.tensorboard_prefix(TensorBoardLogger(".", prefix="a")) == "a-"
     with hooks.in_stage(run, "val"):
