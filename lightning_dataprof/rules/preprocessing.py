@@ -103,10 +103,11 @@ def _scales_differ(a: Scale | None, b: Scale | None, only_one_normalizes: bool =
     if _meet(a.middle_means, b.middle_means) and _meet(a.middle_stds, b.middle_stds):
         return False  # it may be chance which samples were read
     scales = {_usual_scale(a), _usual_scale(b)}
-    if a.is_picture and b.is_picture and len(scales - {None}) == 2 and stds_apart > _STDS_APART:
-        return True
     standard, other = sorted((a, b), key=lambda value: abs(value.mean) + abs(value.std - 1))
     is_standardized = abs(standard.mean) < _STANDARD_MEAN and _STANDARD_STDS[0] < standard.std < _STANDARD_STDS[1]
+    is_more_than_noise = is_standardized or abs(a.mean - b.mean) > min(a.std, b.std)  # noise keeps the mean
+    if a.is_picture and b.is_picture and len(scales - {None}) == 2 and stds_apart > _STDS_APART and is_more_than_noise:
+        return True
     if is_standardized and abs(other.mean) > _RAW_MEAN and stds_apart > _RAW_STDS_APART:
         return True
     return stds_apart > SCALE_GAP and max(a.peak, b.peak) > SCALE_GAP * min(a.peak, b.peak)

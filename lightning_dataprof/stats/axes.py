@@ -23,6 +23,7 @@ _COMPARED_ELEMENTS = 2**16  # of one sample, around its middle
 _STANDARD_ERRORS, _FEWEST_PAIRS = 4, 12  # by which two neighbours must differ, and over how many of their values
 # How far apart their means are, in stds, and how many times their stds are.
 _UNLIKE, _FAR_APART = (0.25, 1.5), (1.0, 6.0)
+_END_TO_END, _WIDER_RANGE, _MOST_BY_DEGREES = (1.5, 3.0), 3, 64  # the same for a whole axis; against others; its length
 _SHARE_UNLIKE = 0.3  # of neighbours, if none are far apart
 _SHARE_BLANK = 0.75  # of pictures, that have one value in all four corners
 
@@ -49,7 +50,7 @@ def resolve_axis(stated: Axis, samples: Sequence[np.ndarray], kind: str, nodata:
         return None
     axis = _likeliest(shape, kind) if stated == "auto" else stated
     if not (_shape_tells(stated, shape, kind) or (axis is None and _are_objects_on_blank_ground(samples))):
-        axis = _weighed(axis, shape, _axes_with_unlike_neighbours(samples[:MOST_COMPARED], nodata))
+        axis = _weighed(axis, shape, _axes_like_channels(samples[:MOST_COMPARED], nodata))
     if axis == "auto" or (axis is not None and not -len(shape) <= axis < len(shape)):
         message = "cannot tell the channel axis" if stated == "auto" else f"there is no axis {stated}"
         fix = "pass channel_axis= with an axis of one sample (-1 for the last), or None for one mean over all values"
@@ -93,12 +94,11 @@ def _weighed(likeliest: Axis, shape: tuple[int, ...], by_values: list[int]) -> A
         return "auto"
     (axis,) = by_values
     is_square_picture = likeliest is None and shape[0] == shape[1]
-    is_an_only_row = len(shape) == 2 and shape[1 - axis] == 1 and shape[axis] <= _WIDEST_ROW
-    is_credible = likeliest == "auto" or is_an_only_row or (shape[axis] <= _MOST_SIGNALS and not is_square_picture)
+    is_credible = likeliest == "auto" or (shape[axis] <= _MOST_SIGNALS and not is_square_picture)
     return axis if is_credible else "auto"
 
 
-def _axes_with_unlike_neighbours(samples: Sequence[np.ndarray], nodata: float | None) -> list[int]:
+def _axes_like_channels(samples: Sequence[np.ndarray], nodata: float | None) -> list[int]:
     alike = [sample for sample in samples if sample.ndim == samples[0].ndim]
     longest = round(_COMPARED_ELEMENTS ** (1 / alike[0].ndim))
     shape = np.min([sample.shape for sample in alike], 0).clip(max=longest)
@@ -110,8 +110,24 @@ def _axes_with_unlike_neighbours(samples: Sequence[np.ndarray], nodata: float | 
     values = np.ma.masked_invalid(stacked.astype(np.float64))
     if nodata is not None:
         values[stacked == nodata] = np.ma.masked
-    lines = (values.swapaxes(0, axis + 1).reshape(size, -1) for axis, size in enumerate(shape))
-    return [axis for axis, line in enumerate(lines) if len(line) > 1 and _has_unlike_neighbours(line)]
+    lines = {axis: values.swapaxes(0, axis + 1).reshape(size, -1) for axis, size in enumerate(shape) if size > 1}
+    if rough := [axis for axis, line in lines.items() if _has_unlike_neighbours(line)]:
+        return rough
+    # Channels may also differ by degrees. Pictures that differ that much from end to end do so on both axes.
+    ranges = sorted((_range_along(line), axis) for axis, line in lines.items())
+    if len(alike) < _FEWEST_PAIRS or len(ranges) < 2:
+        return []
+    (second, _), (widest, axis) = ranges[-2:]
+    return [axis] if widest > max(1, _WIDER_RANGE * second) and alike[0].shape[axis] <= _MOST_BY_DEGREES else []
+
+
+def _range_along(line: np.ma.MaskedArray) -> float:
+    """Above 1 if the positions are too unlike to share a mean and a std."""
+    mean, std = line.mean(1).compressed(), line.std(1).compressed()
+    if not (std > 0).any():
+        return 0
+    stds, times = _END_TO_END
+    return float(max(np.ptp(mean) / np.median(std[std > 0]) / stds, np.ptp(np.log(std[std > 0])) / np.log(times)))
 
 
 def _has_unlike_neighbours(line: np.ma.MaskedArray) -> bool:

@@ -16,7 +16,7 @@ from .result import Stats
 STRETCH = 1000  # samples that are summed up together, in reading and in the run
 _SHARE_LOOKED_AT = 0.1  # of the calls of the step
 _MOST_ELEMENTS = 256  # of a channel in one call
-_STDS_APART, _TIMES_WIDER, _TIMES_NARROWER = 0.5, 2, 10  # augmentations change the mean and the std less
+_STDS_APART, _TIMES_WIDER = 0.5, 2  # of the mean, and of the std
 _ROUNDING = 1e-6  # of a value in float32
 _IN_A_ROW = 3  # stretches
 _LISTENING, _HAS_DRIFTED, _CHANNEL, _MEAN, _STD = range(5)
@@ -55,6 +55,7 @@ class DriftWatch:
         self._random = random.Random(0)
         self._parts: list[Moments] = []
         self._samples = self._values = 0
+        self._to_learn = _IN_A_ROW if stats.left_out else 0  # the run's augmentations move the values too
         self._in_a_row = np.zeros(len(stats.mean), int)
 
     def listen(self, to_training_data: bool) -> Drift | None:
@@ -81,6 +82,10 @@ class DriftWatch:
             self._parts, self._samples, self._values = [], 0, 0
 
     def _judge(self, stretch: Moments) -> None:
+        if self._to_learn:
+            self._to_learn -= 1
+            self._stretches = self._stretches.merge(Stretches.of(stretch, ()))
+            return
         self._in_a_row = (self._in_a_row + 1) * (self._is_outside(stretch) & (stretch.weight > 0))
         if self._in_a_row.max() >= _IN_A_ROW:
             channel = int(self._in_a_row.argmax())
@@ -89,9 +94,9 @@ class DriftWatch:
 
     def _is_outside(self, stretch: Moments) -> np.ndarray:
         """By channel: whether it is unlike every stretch that was read, even if one of its values is an extreme."""
-        (low_mean, low_std), (high_mean, high_std) = np.array(self._stretches.lowest), np.array(self._stretches.highest)
+        (low_mean, _), (high_mean, high_std) = np.array(self._stretches.lowest), np.array(self._stretches.highest)
         span, std = np.subtract(self._stats.max, self._stats.min), stretch.var**0.5
         margin = _STDS_APART * np.array(self._stats.std) + span / self._values + _ROUNDING * abs(high_mean)
         has_moved = (stretch.mean < low_mean - margin) | (stretch.mean > high_mean + margin)
         is_wider = std > _TIMES_WIDER * np.maximum(high_std, self._stats.std) + span / self._values**0.5
-        return has_moved | is_wider | ((std > 0) & (std * _TIMES_NARROWER < low_std))
+        return has_moved | is_wider

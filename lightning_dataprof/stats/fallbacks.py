@@ -102,4 +102,4 @@ def _may_need_a_worker(job: Job, one: Swallowed, indices: np.ndarray) -> bool:
     if one.about_a_file or not (loader.workers and (loader.stream or loader.venue is Venue.COPY)):
         return False
     again = _read_again(job, indices)
-    return again is not None and any(np.ptp(array) == 0 for array in again[1])
+    return again is not None and any(array.size > 1 and np.ptp(array) == 0 for array in again[1])

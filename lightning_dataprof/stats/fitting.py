@@ -64,7 +64,10 @@ class Fitting:
 
     def __init__(self, owner: Statistics, loaders: Sequence[Loader], steps: list[AutoNormalize], ranks: Ranks) -> None:
         self.owner, self.saved, self.steps, self.ranks = owner, owner.saved, steps, ranks
-        jobs = (self._reaching_past(Job(loader, trusted=owner.trusts_streams)) for loader in loaders)
+        # A trained part of the model, such as a teacher, has no say in the fresh values of another step of its name.
+        settled = frozenset(step.family for step in owner.belongings.of_steps if step.name not in owner.kept)
+        settled -= {step.family for step in steps if step not in owner.belongings.of_steps}
+        jobs = (self._reaching_past(Job(loader, settled=settled, trusted=owner.trusts_streams)) for loader in loaders)
         self.jobs = {job.loader.number: job for job in jobs if find_normalizers(job.uses)}
         self.trained = find_normalizers([job.uses for job in self.jobs.values()])
         self.done = {step.name for step in steps if step.pinned}

@@ -54,6 +54,7 @@ class Job:
     indices: Indices = range(0)
     name: str | None = None  # measure what reaches the AutoNormalize of this name, or else `field`
     visits: int = 0  # how often one sample reaches it; 0 if that varies
+    settled: frozenset[int] = frozenset()  # families of AutoNormalize that are not measured
     field: int | str | None = None
     channel_axis: Axis = "auto"
     nodata: float | None = None

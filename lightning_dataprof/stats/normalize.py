@@ -38,7 +38,7 @@ _NOTHING_FILLED_IT = (
     "as with AutoNormalize(stats=Stats.from_checkpoint(path))",
 )
 # The module whose weights a step's values belong to. It is not kept on the step, which workers get a copy of.
-_bound_to: weakref.WeakKeyDictionary[AutoNormalize, weakref.ref[torch.nn.Module]] = weakref.WeakKeyDictionary()
+bound_to: weakref.WeakKeyDictionary[AutoNormalize, weakref.ref[torch.nn.Module]] = weakref.WeakKeyDictionary()
 
 
 class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
@@ -56,7 +56,7 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
         tolerance: Stop reading once mean and std are known to this many stds. 0 reads everything.
     """
 
-    __jit_unused_properties__ = ("stats", "mean", "std", "available_keys")
+    __jit_unused_properties__ = ("stats", "mean", "std", "entry", "available_keys")
 
     def __init__(
         self,
@@ -91,8 +91,8 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
 
     @stats.setter
     def stats(self, stats: Stats | None) -> None:
-        if self._held.entry is not None:  # the copies that follow it keep the values of their own weights
-            self._held = Held()
+        bound_to.pop(self, None)
+        self._held = self._held.for_other_values()
         self._held.hold(stats)
         self._axis_by_ndim = {}
 
@@ -104,19 +104,23 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
     def std(self) -> tuple[float, ...] | None:
         return self.stats.divisors if self.stats else None
 
+    @property
+    def entry(self) -> dict[str, Any] | None:
+        """Its values as a checkpoint has them, once they belong to weights."""
+        return self._held.current.entry
+
     def bind(self, entry: dict[str, Any], weights: torch.nn.Module | None = None) -> None:
         """Take values that belong to the weights of a module; by default, of whatever holds this step."""
         self.stats = Stats.from_dict(entry)
-        self._held.entry = entry
+        self._held.entry, self._held.loaded = entry, weights is None
         self.pinned = self.filled_by_hand = False
-        _bound_to.pop(self, None)
         if weights is not None:
-            _bound_to[self] = weakref.ref(weights)
+            bound_to[self] = weakref.ref(weights)
 
-    def entry_for(self, model: torch.nn.Module) -> dict[str, Any] | None:
-        """Its values, if they belong to this model's weights, and not to those of another that shares the step."""
-        is_anothers = self in _bound_to and _bound_to[self]() not in set(model.modules())
-        return None if is_anothers else self._held.current.entry
+    def brought(self) -> dict[str, Any] | None:
+        """Values that came with the weights around it, which no memento tells of: from a state, or from an original."""
+        held = self._held.current
+        return held.entry if held.loaded or held is not self._held else None
 
     # Calling it. `forward` takes one tensor, so that TorchScript can compile it.
 
@@ -228,30 +232,44 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
     # Its state. Buffers would be averaged, cast to half precision, and broadcast in every step.
 
     def get_extra_state(self) -> torch.Tensor:
-        return packed(self.stats).to(self._device)
+        if self.stats is not None:
+            return packed(self.stats).to(self._device)
+        if self._held.offered is None or self._held.offered.device != self._device:
+            self._held.offered = packed(None).to(self._device)
+        return self._held.offered
 
     def set_extra_state(self, state: torch.Tensor) -> None:
         loaded, own = unpacked(state), self.stats
         if loaded is None:
             return
         is_new = own is None or not are_alike(own, loaded)
-        if not self.pinned or (self.filled_by_hand and is_new):
-            kept = None if own is None or is_new else self._held.current.entry or own.to_dict()
-            self.bind(kept or loaded.to_dict())
+        if is_new and (self.filled_by_hand or not self.pinned):
+            self.bind(loaded.to_dict())
+        elif own is not None and not (self.pinned or self.entry):
+            self.bind(own.to_dict())
         elif is_new:
             message = f"{self} stays pinned to {own}, but the weights that were loaded were trained with {loaded}"
             warnings.warn(message, DataProfWarning, stacklevel=1)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **named: Any) -> None:
         """A state that has nothing for this step loads strictly too."""
-        super()._load_from_state_dict({f"{prefix}_extra_state": packed(None)} | state_dict, prefix, *rest)
+        super()._load_from_state_dict({f"{prefix}_extra_state": packed(None)} | state_dict, prefix, *rest, **named)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         self._device = fn(torch.empty(0, device=self._device)).device  # a state is expected to be on one device
         return super()._apply(fn, recurse)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> AutoNormalize:
-        memo |= {id(self._held): self._held.copy(), id(self): (twin := object.__new__(type(self)))}
+        twin, now = object.__new__(type(self)), self._held.current
+        weights = memo.get(id(bound_to[self]())) if self in bound_to else None  # their copy, if one is being made
+        is_in_a_model = any(map(_may_have_weights, memo.values()))
+        if weights is not None:
+            held, bound_to[twin] = Held(now.stats, now.entry), weakref.ref(weights)
+        elif is_in_a_model and self.brought():
+            held = Held(now.stats, now.entry, loaded=True)
+        else:
+            held = self._held.follower() if is_in_a_model and not self.pinned else Held(now.stats)
+        memo |= {id(self._held): held, id(self): twin}
         twin.__dict__.update(copy.deepcopy(vars(self) | {"drift_watch": None}, memo))
         return twin
 
@@ -264,6 +282,12 @@ class AutoNormalize(v2.Transform, AlbumentationsStep, SharedByCopies):
 def check_tolerance(tolerance: float) -> None:
     if not 0 <= tolerance < 1:
         raise ValueError(f"tolerance must be at least 0 and below 1, got {tolerance}")
+
+
+def _may_have_weights(thing: object) -> bool:
+    """By its type alone, since it is a copy that is not finished."""
+    is_transform = isinstance(thing, AutoNormalize) or type(thing).__module__.startswith("torchvision.transforms")
+    return isinstance(thing, torch.nn.Module) and not is_transform
 
 
 def _is_annotation(leaf: Any) -> bool:

@@ -25,7 +25,7 @@ from .survey import names_reached
 from .weights import Belongings
 
 _ONE_SAMPLE_SECONDS = 0.3
-_ON_PURPOSE = "compute them on purpose, with fill_stats(train_data, this_data)"
+_ON_PURPOSE = "compute them on purpose, with fill_stats(train_data, this_data, model=model)"
 
 
 class Weights(enum.Enum):
@@ -78,6 +78,7 @@ class Statistics:
         """Fill in every AutoNormalize that these loaders or the model use. Every rank must call this."""
         steps = find_normalizers([loader.uses for loader in loaders], self.past_loader.holders)
         before, pinned = [step.stats for step in steps], pinned_in(steps)
+        self._take_from_the_model(steps)
         self.log.add(judge(_pinned_against(pinned, self.kept), self.log))
         self.saved |= pinned
         self._refuse_disputed([step for step in steps if step.name not in pinned])
@@ -97,12 +98,25 @@ class Statistics:
                 loader.end_persistent_workers()  # which hold a copy of the old values
 
     def give(self, steps: Sequence[AutoNormalize]) -> None:
-        give([step for step in steps if step not in self.belongings.steps], self.saved)
+        own = self.belongings.of_steps
+        give([step for step in steps if step not in own], self.saved)
+        for step in (step for step in steps if step in own):
+            if step.stats is None or not are_alike(step.stats, Stats.from_dict(own[step])):
+                step.stats = Stats.from_dict(own[step])
+
+    def _take_from_the_model(self, steps: Sequence[AutoNormalize]) -> None:
+        """The values of a step in the model stand for its name, unless that has a step which needs fresh ones."""
+        own = self.belongings.of_steps
+        needed = {step.name for step in steps if step not in own and not step.pinned}
+        for step, entry in own.items():
+            if step.name not in needed:
+                self.saved.setdefault(step.name, self.kept.setdefault(step.name, entry))
 
     def is_lacking_for(self, loaders: Sequence[Loader], *others: object) -> bool:
         """Whether these use an AutoNormalize for which nothing is at hand."""
         steps = find_normalizers([loader.uses for loader in loaders], *others)
-        return any(not step.pinned and step.name not in self.saved | pinned_in(steps) for step in steps)
+        lacking = (step for step in steps if not step.pinned and step not in self.belongings.of_steps)
+        return any(step.name not in self.saved | pinned_in(steps) for step in lacking)
 
     def refuse_unfilled(self, loaders: Sequence[Loader]) -> None:
         """Raise now what an unfilled AutoNormalize would raise later, inside a dataset that may act on that."""
@@ -115,9 +129,9 @@ class Statistics:
 
     def _refuse_disputed(self, steps: Sequence[AutoNormalize]) -> None:
         for step in steps:
-            if step.name in self.belongings.disputed and step not in self.belongings.steps:
+            if step.name in self.belongings.disputed and step not in self.belongings.of_steps:
                 message = f"the parts of the model were trained with different statistics named {step.name!r}"
-                raise unavailable(message, "pin the ones to use, or get fresh ones with forget_stats(model)")
+                raise unavailable(message, "pin the ones to use: AutoNormalize(stats=Stats.from_checkpoint(path))")
 
     def _why_unfilled(self) -> tuple[str, str]:
         """With only the ways out that can work here."""

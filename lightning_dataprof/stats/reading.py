@@ -27,7 +27,7 @@ from ..observe.loader import Loader
 from ..observe.messages import comes_from_forking
 from ..observe.objects import walk
 from ..observe.stack import would_be_caught
-from ..observe.values import as_array, describe
+from ..observe.values import as_array, describe, outline
 from .axes import are_enough, resolve_axis
 from .job import Job
 from .moments import Rows
@@ -90,6 +90,7 @@ class PlainReader:
         self._outputs: list[tuple[str, Any]] = []
         self._has_all = False  # that is wanted of the sample being made
         self._batched_past_loader: bool | None = None
+        self._are_batches: dict[int, bool] = {}  # by their number of axes
         wraps_a_dataloader = any(isinstance(node, DataLoader) for node in walk(job.loader.source))
         batches = (
             not job.loader.batched if job.loader.is_dataloader else wraps_a_dataloader or bool(job.loader.batch_size)
@@ -123,7 +124,9 @@ class PlainReader:
     def _tap(self, step: AutoNormalize, value: Any) -> Any:
         # If the dataset could not go on with what is not normalized yet, what it tries next is not this sample.
         is_retry = self._visits and not self.loader.stream and any(one.unnormalized for one in self._exceptions.seen)
-        if self.job.name in (EVERY_NAME, step.name) and not (self._has_all or is_retry):
+        if self.job.name in (EVERY_NAME, step.name) and not (
+            self._has_all or is_retry or step.family in self.job.settled
+        ):
             chained = any(value is output and name == step.name for name, output in self._outputs)
             self._visits.append(visit := Visit(step.name, step.family, value, chained))
             self._has_all = len(self._visits) == self.job.visits or (self.job.keeps_samples and step.stats is None)
@@ -186,9 +189,12 @@ class PlainReader:
             self.job.downstream.run(batch)
 
     def _is_batch(self, leaf: Any) -> bool:
-        """A loader that does not batch may deliver batches or samples; one picture is known by its shape."""
-        picture = describe(leaf).chw
-        return not (picture and picture[0] in (1, 3, 4) and np.ndim(leaf) == 3)
+        """A loader that does not batch may deliver batches or samples; one picture is known by its shape.
+
+        The first answer stands, since a short last batch of windows has that shape too.
+        """
+        picture, axes = outline(leaf).chw, np.ndim(leaf)
+        return self._are_batches.setdefault(axes, not (picture and picture[0] in (1, 3, 4) and axes == 3))
 
     def arrays(self, make: Callable[[], Any]) -> list[np.ndarray]:
         """The values of one item: one array, or several for several views, crops or a ready-made batch."""

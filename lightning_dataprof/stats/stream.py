@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import operator
 import sys
 from typing import Any
 
@@ -27,7 +28,7 @@ def read_stream(job: Job) -> Estimate:
     reader, stream = PlainReader(job), job.loader.dataset
     reader.may_pool = True
     items = functools.cache(lambda: makers(job.loader, None))  # started by whichever process reads
-    length = len(stream) if hasattr(stream, "__len__") else None
+    length = operator.length_hint(stream) or None
     limit = max(length or 0, job.max_samples)
 
     def next_chunk(number: int) -> tuple[Any, ...]:

@@ -27,8 +27,9 @@ from ..observe.holdings import can_change
 from ..observe.loader import Loader
 from ..observe.scan import Setting
 from ..report.report import Report
+from ..stats.normalize import find_normalizers
 from ..stats.result import Memento, unavailable
-from ..stats.weights import adopt, memento_of
+from ..stats.weights import bind, memento_of
 from ..words import error_text
 from . import hooks
 from .batches import Batches
@@ -261,6 +262,7 @@ def _hand_out(report: Report, *candidates: object) -> None:
 
 
 def _adopt(trainer: Trainer, arguments: tuple[object, ...], report: Report, memento: Memento) -> None:
-    adopt(trainer.lightning_module, memento, trainer.lightning_module.state_dict())
+    model = trainer.lightning_module
+    bind(model, memento, keeping=find_normalizers(model))  # whose values have come back with the weights
     keep_in_checkpoints(trainer)
     _hand_out(report, *hooks.callbacks_of(trainer), *arguments)

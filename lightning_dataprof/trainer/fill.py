@@ -12,7 +12,7 @@ from ..observe.loader import Loader
 from ..stats.normalize import find_normalizers
 from ..stats.ownership import Statistics
 from ..stats.result import Stats, unavailable
-from ..stats.weights import Belongings
+from ..stats.weights import Belongings, stop_sharing_steps
 from .stepper import LightningStepper
 
 
@@ -32,6 +32,8 @@ def fill_stats(train: Any, *others: Any, model: torch.nn.Module | None = None) -
     """
     loader, log = Loader.of(train), Log()
     statistics = Statistics(log, LightningStepper(model, None), trusts_streams=True)
+    if model is not None:
+        stop_sharing_steps(model)
     statistics.keep(Belongings.of(model))
     steps = find_normalizers(loader.uses, others, model)
     before = {step: (step.stats, step.pinned) for step in steps if step.filled_by_hand or not step.pinned}

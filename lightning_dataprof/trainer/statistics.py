@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,9 +12,10 @@ import torch
 from lightning.pytorch import Trainer
 
 from ..inspection import Inspection
-from ..stats.ownership import Weights
-from ..stats.result import CHECKPOINT_KEY, Memento, Stats, unavailable
-from ..stats.weights import Belongings, adopt, bind, digest_of, memento_of, with_digest
+from ..stats.normalize import AutoNormalize, find_normalizers
+from ..stats.ownership import Weights, give
+from ..stats.result import CHECKPOINT_KEY, Memento, Saved, Stats, are_alike, unavailable
+from ..stats.weights import Belongings, bind, digest_of, forget_stats, memento_of, stop_sharing_steps, with_digest
 from . import hooks
 
 _from_checkpoints: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -23,27 +25,44 @@ _in_training: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 # Weights are also saved and loaded with no Trainer, and so with no callback.
 
 
-def _on_load_from_checkpoint(load: Callable[..., Any], kind: type, checkpoint: Any, *args: Any, **kwargs: Any) -> Any:
-    loaded = load(kind, checkpoint, *args, **kwargs)
+def _on_load_from_checkpoint(load: Callable[..., Any], kind: type, checkpoint: Any, /, *args: Any, **kw: Any) -> Any:
+    loaded = load(kind, checkpoint, *args, **kw)
     if isinstance(loaded, torch.nn.Module):
         _adopt_checkpoint(loaded, checkpoint)
     return loaded
 
 
 def _adopt_checkpoint(model: torch.nn.Module, checkpoint: dict[str, Any]) -> None:
-    adopt(model, Memento.read(checkpoint), checkpoint.get("state_dict", ()))
+    """Its `state_dict` has been loaded, and has brought the memento along unless someone has rebuilt it."""
+    state = checkpoint.get("state_dict", {})
+    memento = Memento.read(checkpoint) or Memento.read(getattr(state, "_metadata", {}).get("", {}))
+    if memento != memento_of(model):
+        steps = ((name, part) for name, part in model.named_modules() if isinstance(part, AutoNormalize))
+        bind(model, memento, keeping={step for name, step in steps if f"{name}._extra_state" in state})
     _from_checkpoints.add(model)
 
 
-def _on_state_dict(save: Callable[..., None], model: Any, destination: Any, prefix: str, *rest: Any) -> None:
-    save(model, destination, prefix, *rest)
+def _on_state_dict(save: Callable[..., None], model: Any, /, destination: Any, prefix: str, keep_vars: bool) -> None:
+    save(model, destination, prefix, keep_vars)
     memento_of(model).write(getattr(destination, "_metadata", {}).get(prefix[:-1], {}))
 
 
-def _on_load_state_dict(load: Callable[..., None], model: Any, state: Any, prefix: str, meta: Any, *rest: Any) -> None:
-    if CHECKPOINT_KEY in meta and model not in _in_training:  # where an EMA may swap in a state from before the run
-        adopt(model, Memento.read(meta))
-    load(model, state, prefix, meta, *rest)
+def _on_load_state_dict(
+    load: Callable[..., None], model: Any, /, state_dict: Any, prefix: str, local_metadata: Any, *args: Any, **kw: Any
+) -> None:
+    stop_sharing_steps(model)
+    if model in _in_training:  # an EMA may swap in a state from before the run, which must not replace the memento
+        _refuse_other_statistics(Memento.read(local_metadata).stats, memento_of(model).stats)
+    elif CHECKPOINT_KEY in local_metadata:
+        bind(model, Memento.read(local_metadata))
+    load(model, state_dict, prefix, local_metadata, *args, **kw)
+
+
+def _refuse_other_statistics(loaded: Saved, in_use: Saved) -> None:
+    if not all(are_alike(Stats.from_dict(one), Stats.from_dict(in_use.get(name, one))) for name, one in loaded.items()):
+        message = "weights were loaded after the loaders had started, and were trained with other statistics"
+        fix = "load them before the run, or pin theirs: AutoNormalize(stats=Stats.from_checkpoint(path))"
+        raise unavailable(message, fix)
 
 
 hooks.patch_for_good("load_from_checkpoint", _on_load_from_checkpoint)
@@ -58,6 +77,9 @@ def keep_in_checkpoints(trainer: Trainer) -> None:
 
 def _into_checkpoint(model: object, checkpoint: dict[str, Any]) -> None:
     memento_of(model).write(checkpoint)
+    if memento_of(model).stats and type(checkpoint.get("state_dict")) is dict:  # as `WeightAveraging` rebuilds it
+        state: Any = OrderedDict(checkpoint["state_dict"])
+        state._metadata, checkpoint["state_dict"] = {"": {CHECKPOINT_KEY: checkpoint[CHECKPOINT_KEY]}}, state
 
 
 class WeightsStatistics:
@@ -69,16 +91,20 @@ class WeightsStatistics:
         self._before = Memento()
         self._progress: tuple[int, int] | None = None  # None until the run has asked for a loader
         self._digest = 0
+        stop_sharing_steps(self.model)
+        self._empty_leftovers()
         keep_in_checkpoints(trainer)
 
+    def _empty_leftovers(self) -> None:
+        """Values that belong to no weights must not get into a state, and come back from it as if they did."""
+        own = Belongings.of(self.model).of_steps
+        give([step for step in find_normalizers(self.model) if step not in own], {})
+
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        restored, in_use = Memento.read(checkpoint).stats, self.statistics.saved
-        if self._progress is None:
-            _adopt_checkpoint(self.model, checkpoint)
-            keep_in_checkpoints(self.trainer)
-        elif any(Stats.from_dict(one) != Stats.from_dict(in_use.get(name, one)) for name, one in restored.items()):
-            message = "the checkpoint was restored after the loaders had started, and holds other statistics"
-            raise unavailable(message, "pin them: AutoNormalize(stats=Stats.from_checkpoint(path))")
+        if self._progress is not None:
+            return _refuse_other_statistics(Memento.read(checkpoint).stats, self.statistics.saved)
+        _adopt_checkpoint(self.model, checkpoint)
+        return keep_in_checkpoints(self.trainer)
 
     def start(self) -> None:
         """Every rank must call this."""
@@ -87,7 +113,9 @@ class WeightsStatistics:
         if self.trains:
             self._digest = digest_of(self.model)
             is_reset = any(self.inspection.ranks.gather(belongings.are_of_no_weights(self.model)))
-            belongings = Belongings() if is_reset else belongings
+            if is_reset:
+                forget_stats(self.model)
+                belongings, self._before = Belongings(), Memento()
             self.inspection.on_training_data_seen = self._lend
             _in_training.add(self.model)
         else:
@@ -111,11 +139,12 @@ class WeightsStatistics:
         _in_training.discard(self.model)
         if not self.trains or self._progress is None:
             return
-        has_changed = digest_of(self.model) != self._digest
+        has_changed, own = digest_of(self.model) != self._digest, self.statistics.belongings.of_steps
         if self._progress == self._progress_now() and not (has_changed and error is None):
+            give([step for step in find_normalizers(self.model) if step not in own and step.brought()], {})
             return self._before.write(vars(self.model))
         memento = self.inspection.memento()
-        if has_changed and not self.statistics.kept:
+        if has_changed and not (self.statistics.kept or own):
             memento = replace(memento, stats=with_digest(memento.stats, self._digest))
-        bind(self.model, memento)
+        bind(self.model, memento, keeping=own)
         return keep_in_checkpoints(self.trainer)

@@ -126,7 +126,7 @@ class LightningStepper:
             raise unavailable(message, "move it into the dataset's transform, or pin it with stats=") from error
 
         def run(batch: Any) -> None:
-            with stepper.running(model, "train"), torch.no_grad():
+            with stepper.running(model, "train"), torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 batch = stepper.transfer(model, loader, batch)
                 if in_model:
                     stepper.step(model, loader, "train", batch)

@@ -26,6 +26,12 @@ def test_features_that_differ_mildly_in_windows_shaped_like_a_picture():
     assert_matches(compute_stats(data), data, axis=-1)
 
 
+@pytest.mark.parametrize("shape", [(30, 20), (3, 24)])
+def test_features_that_differ_by_degrees(shape):
+    data = torch.randn(100, *shape) * torch.logspace(0, 2, shape[1])
+    assert_matches(compute_stats(data), data, axis=-1)
+
+
 def test_windows_of_several_lengths():
     data = [windows(length) for length in (5, 9, 3, 30) * 10]
     assert_matches(compute_stats(data), data, axis=-1)

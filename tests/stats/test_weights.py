@@ -66,7 +66,9 @@ def test_training_goes_on_with_the_old_values_until_they_are_forgotten(way):
     run(model := Model(), in_dataset(X))
     report = run(model := COPIES[way](model), in_dataset(OTHER))
     assert report.stats["default"].mean == OF_X == Stats.from_checkpoint("last.ckpt").mean
-    assert ["forget_stats" in text for text in alarms(report)] == [True]
+    assert [finding.code for finding in report.warnings if finding.splits == {"train"}] == ["stats-changed"], alarms(
+        report
+    )
     forget_stats(model)
     assert mean_after(model, in_dataset(OTHER)) == OF_OTHER
 
@@ -107,18 +109,69 @@ def test_weights_that_no_optimizer_has_stepped_keep_theirs():
     assert mean_after(model, in_dataset(OTHER), "test") == OF_X
 
 
-def test_tuning_binds_none():
-    (model := Model()).lr = 0.1
-    Tuner(trainer(profiler())).lr_find(model, datamodule=in_dataset(X), num_training=12, update_attr=False)
-    assert mean_after(model, in_dataset(OTHER)) == OF_OTHER
+@pytest.mark.parametrize(("make", "data"), [(Model, in_dataset), (Inside, lambda x: Data(Pairs(x)))])
+def test_tuning_binds_none(make, data):
+    (model := make()).lr = 0.1
+    for _ in range(2):
+        Tuner(trainer(profiler())).lr_find(model, datamodule=data(X), num_training=12, update_attr=False)
+    assert mean_after(model, data(OTHER)) == OF_OTHER
 
 
 def test_the_members_of_an_ensemble_keep_their_own():
     members = nn.ModuleList([fitted_inside(), fitted_inside(x=OTHER)])
     run(Model(members, step=lambda net, batch: sum(one(batch[0]).sum() for one in net)), Data(Pairs(X), Pairs(X)))
     assert [member.net[0].mean for member in members] == [OF_X, OF_OTHER]
+
+
+def test_members_that_disagree_about_a_step_in_the_data_are_refused():
+    for member, x in zip(members := nn.ModuleList([Model(), Model()]), (X, OTHER)):
+        run(member, in_dataset(x))
     with pytest.raises(DataProfError, match="different statistics"):
         run(Model(members), in_dataset(X))
+
+
+def test_a_fresh_student_beside_a_trained_teacher_gets_its_own():
+    pair = nn.ModuleList([Inside().net, fitted_inside()])
+    run(Model(pair, step=lambda net, batch: (net[1](batch[0]) - net[0](batch[0])).sum()), Data(Pairs(OTHER)))
+    assert [pair[0][0].mean, pair[1].net[0].mean] == [OF_OTHER, OF_X]
+
+
+@pytest.mark.parametrize("given", [lambda step: step, copy.deepcopy, lambda step: pickle.loads(pickle.dumps(step))])
+def test_folds_that_share_a_step_each_keep_their_own(given):
+    step, models, averages = AutoNormalize(), [], []
+    for x in (X, OTHER):
+        models.append(Inside(given(step) if models else step))
+        averages.append(copy.deepcopy(models[-1]))
+        run(models[-1], Data(Pairs(x)), WeightAveraging())
+    loaded = Inside.load_from_checkpoint("last.ckpt")
+    assert [model.net[0].mean for model in (*models, *averages, loaded)] == [OF_X, OF_OTHER, OF_X, OF_OTHER, OF_OTHER]
+
+
+def test_a_trainer_without_the_callback_passes_them_on():
+    run(Model(), in_dataset(X))
+    (plain := trainer()).fit(Model.load_from_checkpoint("last.ckpt"), datamodule=Data(Pairs(X)))
+    plain.save_checkpoint("plain.ckpt")
+    assert mean_after(Model.load_from_checkpoint("plain.ckpt"), in_dataset(OTHER)) == OF_X
+
+
+def test_weights_that_are_loaded_too_late_are_refused():
+    class Late(Model):
+        def on_train_start(self):
+            self.load_state_dict(trained.state_dict())
+
+    run(trained := Model(), in_dataset(X))
+    with pytest.raises(DataProfError, match="after the loaders had started"):
+        run(Late(), in_dataset(OTHER))
+
+
+def test_any_argument_gets_through_load_from_checkpoint():
+    class Named(Model):
+        def __init__(self, kind, load):
+            super().__init__()
+            self.given = (kind, load)
+
+    run(Named(1, 2), Data(Pairs(X)))
+    assert Named.load_from_checkpoint("last.ckpt", kind=3, load=4).given == (3, 4)
 
 
 def test_a_step_in_a_compose_in_the_model_comes_back_too():
@@ -174,9 +227,17 @@ def test_pinned_values_are_scripted_with_no_axis_stated():
 
 
 def test_its_state_is_exact_and_half_precision_leaves_it_alone():
-    model = fitted_inside(x=X.double().float() * 1e5)
-    loaded = from_tensors_alone(copy.deepcopy(model).half())
-    assert (loaded.net[0].mean, loaded.net[0].std) == (model.net[0].mean, model.net[0].std)
+    model = fitted_inside(x=X * 1e6)
+    for dtype in (torch.float16, torch.bfloat16):
+        state = copy.deepcopy(model).to(dtype).state_dict()
+        (loaded := Inside()).load_state_dict({key: value.to(dtype) for key, value in state.items()})
+        assert (loaded.net[0].mean, loaded.net[0].std) == (model.net[0].mean, model.net[0].std)
+
+
+def test_a_soup_of_models_averages_their_values():
+    one, other = fitted_inside().state_dict(), fitted_inside(x=OTHER).state_dict()
+    (soup := Inside()).load_state_dict({key: (one[key] + other[key]) / 2 for key in one})
+    assert soup.net[0].mean == pytest.approx(torch.cat([X, OTHER]).mean((0, 2, 3)).tolist(), abs=1e-6)
 
 
 def test_pinned_values_stay_when_others_are_loaded():
@@ -202,6 +263,12 @@ class AverageOfACopy(L.Callback):
             old.copy_(0.99 * old + 0.01 * new)
 
 
+class AverageOfATwin(AverageOfACopy):
+    def setup(self, trainer, module, stage):
+        self.average = Inside().net
+        self.average.load_state_dict(module.net.state_dict())
+
+
 class AverageOfAState(L.Callback):
     def on_fit_start(self, trainer, module):
         self.state = {key: value.clone() for key, value in module.net.state_dict().items()}
@@ -215,7 +282,7 @@ class AverageOfAState(L.Callback):
         self.average.load_state_dict(self.state)
 
 
-@pytest.mark.parametrize("kind", [AverageOfACopy, AverageOfAState])
+@pytest.mark.parametrize("kind", [AverageOfACopy, AverageOfATwin, AverageOfAState])
 def test_an_ema_that_began_before_there_were_values(kind):
     model = fitted_inside(ema := kind())
     forget_stats(model)
