@@ -5,6 +5,7 @@ Loaders come in; `observe` makes records of them; `rules` turn those into findin
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ from .observe.record import Record
 from .observe.roles import Role
 from .observe.sample import DETAILED
 from .observe.scan import Comparison, FailedSample, Scan, Setting
+from .observe.sweep.run import of_all_ranks
 from .observe.trials import Stepper, Trial, ordinary_trial, run_trials
 from .observe.watch import Seen
 from .observe.workers import copied_generators
@@ -42,10 +44,12 @@ from .stats.remembered import remembered_preparation
 from .stats.result import Memento, Stats
 
 # Shares of the time budget. The rest is for the rules, and for ending children.
-READING_SHARE, TRYING_SHARE = 0.55, 0.25
+READING_SHARE, TRYING_SHARE = 0.6, 0.25
 _GENERATORS_SHARE, _LONGEST_FOR_GENERATORS = 0.125, 10.0
-_TRAIN_WEIGHT = 1.5  # train gets this many times the reading time of another loader
+_TRAIN_WEIGHT = 1.5  # train gets this many times the reading time of another split
+_LARGE_TRAIN_SHARE = 0.85  # at least, of which it takes only what its sweep needs
 _HELD_DATA_SECONDS = 0.5
+_LEAST_USEFUL_SECONDS = 0.2  # for a loader; of very many, the first get this and the rest are watched
 _ROLES_BY_LIMIT = {Limited.LABEL: Role.LABEL, Limited.ID: Role.TOKENS}
 
 
@@ -129,15 +133,26 @@ class Inspection:
             return _TRAIN_WEIGHT if split == "train" else 1.0
 
         queue = sorted(loaders, key=lambda loader: loader.split == "train")  # train gets what the others leave
-        for position, loader in enumerate(queue):
-            waiting = [other.split for other in queue[position:]] + list(others_to_come)
-            seconds, began = self._reading_seconds * weight(loader.split) / sum(map(weight, waiting)), time.monotonic()
-            self._keep(self._read(loader, 0 if loader.will_change else seconds, self.ranks))
+        later = list(dict.fromkeys([*(loader.split for loader in queue), *others_to_come]))
+        for split, group in itertools.groupby(queue, lambda loader: loader.split):
+            own, began = list(group), time.monotonic()
+            share = weight(split) / sum(map(weight, later[later.index(split) :]))
+            others_wait = share < 1
+            if others_wait and split == "train" and any((one.length or 0) > ahead.VERY_MANY for one in own):
+                share = max(share, _LARGE_TRAIN_SHARE)
+            deadline = began + self._reading_seconds * share
+            for position, loader in enumerate(own):
+                left = deadline - time.monotonic()
+                seconds = min(left, max(left / (len(own) - position), _LEAST_USEFUL_SECONDS))
+                sparing = others_wait or position + 1 < len(own)
+                self._keep(self._read(loader, 0 if loader.will_change else seconds, self.ranks, sparing))
             self._reading_seconds -= time.monotonic() - began
         scans = [self.scans[loader.name] for loader in queue]
-        for scan, shares in zip(scans, zip(*self.ranks.gather([(scan.read, scan.stopped_by) for scan in scans]))):
-            scan.read = sum(read for read, _ in shares)
-            scan.stopped_by = next((gap for _, gap in shares if gap), None)
+        everyone = self.ranks.gather([(scan.read, scan.stopped_by, scan.sweep.swept) for scan in scans])
+        for scan, shares in zip(scans, zip(*everyone)):
+            scan.read = sum(read for read, *_ in shares)
+            scan.stopped_by = next((gap for _, gap, _ in shares if gap), None)
+            scan.sweep.swept = of_all_ranks([swept for *_, swept in shares])
 
     def hold_back_unfinished(self, loaders: Sequence[Loader]) -> None:
         """What looks wrong in a dataset that a start hook may yet complete is not held against it."""
@@ -222,6 +237,14 @@ class Inspection:
             scan = self._read(replace(loader), self.options.budget * READING_SHARE / (len(loaders) + 1), ALONE)
             self._keep(replace(scan, certain=scan.certain and certain))
         self.judge_samples(loaders)
+
+    def look_ahead_of_its_request(self, loaders: Sequence[Loader]) -> None:
+        """On this rank alone, at loaders that are like those which the run will ask for in a later epoch."""
+        self.statistics.give(find_normalizers([loader.uses for loader in loaders]))
+        for loader in loaders:
+            if (seconds := min(self._reading_seconds, self.options.budget * READING_SHARE) / len(loaders)) > 0:
+                self._keep(self._read(loader, seconds, ALONE))
+                self.judge_samples([loader])
 
     def explain_failed_batch(self, loader: Loader, indices: list[int], seen: Seen | None, error: Exception) -> None:
         """Name the sample that made a loader raise: by reading its batch again in a sealed child, or as it was seen."""
@@ -335,10 +358,13 @@ class Inspection:
 
     # The parts.
 
-    def _read(self, loader: Loader, seconds: float, ranks: Ranks) -> Scan:
+    def _read(self, loader: Loader, seconds: float, ranks: Ranks, sparing: bool = False) -> Scan:
         scan = Scan(loader, stopped_by=loader.gap(f"{loader.name} samples", Why.NOT_REACHED, "reading them failed"))
         with self.log.protect(f"reading {loader.name} samples"), tapped(pass_unfilled):
-            scan = ahead.read_anyhow(loader, seconds) if self.asked_for else ahead.read_sealed(loader, seconds, ranks)
+            if self.asked_for:
+                scan = ahead.read_anyhow(loader, seconds)
+            else:
+                scan = ahead.read_sealed(loader, seconds, ranks, sparing=sparing)
             scan.holdings = holdings.Holdings.of(loader)
             if scan.good and scan.obstacle is None and loader.split == "train":
                 seconds = min(self.options.budget * _GENERATORS_SHARE, _LONGEST_FOR_GENERATORS)
@@ -382,5 +408,7 @@ class Inspection:
         enter_scan(self.report, scan)
         self.judge_and_log(in_flight(loader, self.report.memory[loader.key], self.ranks))
         self.log.set_gaps(loader.name, gaps_of(scan))
+        if scan.sweep.own_fault:
+            self.log.own_fault(f"sweeping what the {loader.name} dataset holds", scan.sweep.own_fault)
         if fault := next((sample.own_fault for sample in scan.samples if sample.own_fault), ""):
             self.log.own_fault(f"tracing {loader.name} samples", fault)

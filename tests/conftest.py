@@ -3,6 +3,7 @@ import logging
 
 import psutil
 import pytest
+import stand_in_device
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -12,6 +13,19 @@ settings.register_profile(
 settings.load_profile("quick")
 torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stand-in-device", action="store_true", help="train on the stand-in for a GPU")
+
+
+@pytest.fixture(autouse=True)
+def device(request, monkeypatch):
+    """Tests that are marked `on_a_device` run only with the option, because torch keeps a backend for good."""
+    if request.config.getoption("--stand-in-device"):
+        stand_in_device.make_default(monkeypatch)
+    elif request.node.get_closest_marker("on_a_device"):
+        pytest.skip("needs --stand-in-device")
 
 
 @pytest.fixture(autouse=True)

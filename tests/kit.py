@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning as L
 import numpy as np
+import stand_in_device
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -176,7 +177,10 @@ def profiler(**options):
 
 
 def trainer(*callbacks, **options):
-    return L.Trainer(**{**QUIET, "max_epochs": 1, "accelerator": "cpu", **options}, callbacks=list(callbacks))
+    where = {"accelerator": "cpu"}
+    if stand_in_device.is_default and not options.keys() & {"accelerator", "strategy"}:
+        where = {"strategy": stand_in_device.strategy()}
+    return L.Trainer(**{**QUIET, "max_epochs": 1, **where, **options}, callbacks=list(callbacks))
 
 
 def fit(train, val=None, model=None, expect=None, **loader):

@@ -44,6 +44,11 @@ class DeviceClock:
     def discard(self) -> None:
         self._pending.clear()
 
+    def close(self) -> None:
+        """An event that is left as garbage aborts any forked worker that collects it."""
+        self._pending.clear()
+        self._marks, self._last_end = [], None
+
     def stepped(self, host_wait: float) -> None:
         end, marks = self._recorded(), self._marks
         if marks:
@@ -57,6 +62,10 @@ class DeviceClock:
             gap = host_wait if previous is None else previous.elapsed_time(arrived) / 1000
             # The device also idles for logging and checkpoints, which is not for want of data.
             yield Timing(transfer, step, min(gap, host_wait), gap + transfer + step)
+
+
+def clock_for(device: torch.device) -> DeviceClock | None:
+    return DeviceClock() if device.type == "cuda" else None
 
 
 def device_memory(device: torch.device) -> dict[str, float]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 import time
 from collections.abc import Sequence
@@ -13,8 +12,7 @@ from tqdm.auto import tqdm
 
 from ..findings import Gap, Why
 from . import samplers, venue
-from .child import Ending, Lost, can_seal, in_one_child
-from .columns import suspects
+from .child import Ending, Lost, can_seal
 from .datasets import shuffled, take
 from .doubts import doubtful_failures, is_plain_mistake
 from .failure import Failure
@@ -24,6 +22,7 @@ from .machine import ALONE, Ranks
 from .reader import SampleReader, StreamReader
 from .sample import DETAILED, Sample
 from .scan import BadBatch, Scan, unread
+from .sweep.run import Sweep, sweep
 
 PATIENCE = 10.0  # seconds that the checks wait for one sample, before it counts as hung
 MOST_KEPT = 10_000  # past this many samples, only notable ones are kept
@@ -31,21 +30,29 @@ STREAM_ITEMS = 256  # that are read of a stream, when reading was asked for
 _LEAST_PATIENCE, _PATIENCE_SHARE = 1.0, 0.6  # seconds, and of the time at hand; the rest is for the other samples
 _SAMPLES_PER_READER, _MOST_READERS = 64, 4  # under a budget; a child costs as much as some dozens of samples
 _FIRST_OF_A_PART = 3  # samples of each member of a ConcatDataset that are read in detail
-_BEFORE_SUSPECTS = 4  # ordinary samples that are read first, so that the odd ones have something to differ from
+_BEFORE_SUSPECTS = 3  # ordinary samples that are read first, so that the odd ones have something to differ from
+_SWEEPING_SHARE = 0.75  # of the time, at most
+_LEAST_READING = 0.3  # seconds, after a sweep
+VERY_MANY = 5000  # samples; only a sweep can cover that many
 _MOST_LOST, _MOST_FAILURES = 3, 50
 _CONFIRMING_SECONDS = 2.0  # past the deadline, since the run is about to be stopped anyway
 _MOST_SUSPECT_BATCHES = 8
 
 
-def read_sealed(loader: Loader, seconds: float, ranks: Ranks = ALONE, most: int | None = None) -> Scan:
-    """For the default checks: this rank's share of the loader, in sealed children or not at all."""
+def read_sealed(
+    loader: Loader, seconds: float, ranks: Ranks = ALONE, most: int | None = None, sparing: bool = False
+) -> Scan:
+    """For the default checks: this rank's share of the loader, in sealed children or not at all.
+
+    `sparing` leaves to other loaders the time that would go into a few more of very many samples.
+    """
     if loader.stream:
         return _unread(loader, Why.STREAM)
     if not can_seal():
-        return _unread(loader, Why.NO_SEAL)
+        return replace(_unread(loader, Why.NO_SEAL), sweep=_swept(loader, seconds if most is None else 0, ranks))
     if seconds <= 0:
         return _unread(loader, Why.NO_TIME)
-    return _read(loader, time.monotonic() + seconds, ranks, most)
+    return _read(loader, time.monotonic() + seconds, ranks, most, sparing)
 
 
 def read_anyhow(loader: Loader, seconds: float) -> Scan:
@@ -111,7 +118,7 @@ def why_lost(lost: Lost, subject: str) -> tuple[Why, str]:
     }[lost.ending]
 
 
-def _read(loader: Loader, deadline: float, ranks: Ranks, most: int | None) -> Scan:
+def _read(loader: Loader, deadline: float, ranks: Ranks, most: int | None, sparing: bool = False) -> Scan:
     if loader.known_indices is None and loader.drawn is None:
         drawn = samplers.first_batches(loader)
         if isinstance(drawn, Lost):
@@ -121,12 +128,19 @@ def _read(loader: Loader, deadline: float, ranks: Ranks, most: int | None) -> Sc
         return _unread(loader, Why.UNKNOWN_ORDER)
     if not len(loader.reachable):
         return Scan(loader)
-    plan, detailed = _plan(loader, deadline, nominate=most is None)
+    swept = _swept(loader, deadline - time.monotonic() if most is None else 0, ranks)
+    if sparing and len(loader.reachable) > VERY_MANY:
+        deadline = min(deadline, time.monotonic() + _LEAST_READING)
+    if swept.swept:  # a bad file most likely stops the run, so it is worth the time to be sure
+        deadline = max(deadline, time.monotonic() + (_CONFIRMING_SECONDS / 4 if swept.bad_files else _LEAST_READING))
+    plan, detailed = _plan(loader, deadline)
     mine = plan[:most][ranks.rank :: ranks.size]
+    mine = list(dict.fromkeys([*mine[:_BEFORE_SUSPECTS], *swept.suspects, *mine]))
     readers = (
         ranks.cores if math.isinf(deadline) else min(ranks.cores, _MOST_READERS, len(mine) // _SAMPLES_PER_READER + 1)
     )
     scan = _read_samples(loader, mine, detailed | set(mine[:DETAILED] if ranks.size > 1 else ()), readers, deadline)
+    scan.sweep = swept
     if scan.stopped_by is None and len(plan[:most]) < len(loader.reachable):
         scan.stopped_by = _gap(loader, Why.NO_TIME)
     if scan.obstacle is None:
@@ -134,7 +148,15 @@ def _read(loader: Loader, deadline: float, ranks: Ranks, most: int | None) -> Sc
     return scan
 
 
-def _plan(loader: Loader, deadline: float, nominate: bool) -> tuple[list[int], set[int]]:
+def _swept(loader: Loader, seconds: float, ranks: Ranks) -> Sweep:
+    """Not where every sample is going to be read."""
+    is_worth_it = (
+        0 < seconds < math.inf and loader.reachable is not None and len(loader.reachable) > _SAMPLES_PER_READER
+    )
+    return sweep(loader, _SWEEPING_SHARE * seconds, ranks) if is_worth_it else Sweep()
+
+
+def _plan(loader: Loader, deadline: float) -> tuple[list[int], set[int]]:
     """The order to read in, and the samples to read in detail. A slow machine reads a shorter start of the same."""
     indices = loader.reachable
     assert indices is not None
@@ -144,13 +166,7 @@ def _plan(loader: Loader, deadline: float, nominate: bool) -> tuple[list[int], s
     detailed = [int(indices[0]), *spread[: DETAILED - 1]]
     if 1 < len(loader.parts) <= MOST_PARTS:
         detailed += [int(index) for part in loader.parts for index in part.outer[:_FIRST_OF_A_PART]]
-    nominated: list[int] = []
-    if nominate and not everything and len(indices) > _SAMPLES_PER_READER and can_seal():
-        quarter = (deadline - time.monotonic()) / 4  # in a child, which can be left behind on slow storage
-        search = functools.partial(suspects, loader.parts, time.monotonic() + quarter)
-        found = in_one_child(search, deadline=time.monotonic() + 2 * quarter)
-        nominated = [] if isinstance(found, Lost) else found
-    order = [*detailed[:_BEFORE_SUSPECTS], int(indices[-1]), *nominated, *detailed, *spread]
+    order = [*detailed[: _BEFORE_SUSPECTS - 1], int(indices[-1]), *detailed, *spread]
     return list(dict.fromkeys(order)), set(detailed)
 
 

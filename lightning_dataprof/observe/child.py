@@ -158,6 +158,7 @@ def in_children(
     deadline: float = math.inf,
     patience: float = LONGEST_WAIT,
     independent: bool = True,
+    only_reads: bool = False,
 ) -> Generator[tuple[Item, Result | Lost]]:
     """Yield each item with its result, in order, until `deadline` (on `time.monotonic`).
 
@@ -166,12 +167,13 @@ def in_children(
         sealed: If not, a child is as a loader's worker is, and always gets to finish its sample.
         patience: Seconds after which a child that is still at one sample is ended, and that item lost.
         independent: Whether a fresh child can take over at any item.
+        only_reads: The work is our own and changes nothing, so it needs no seal, and can be ended at any time.
     """
     count = max(1, min(count, len(items)))
     children: list[_Child] = []
 
     def start(position: int) -> _Child:
-        return _Child(work, items[position::count], sealed, independent)
+        return _Child(work, items[position::count], sealed and not only_reads, independent)
 
     try:
         children.extend(map(start, range(min(count, len(items)))))

@@ -61,6 +61,11 @@ def _bulk(root: object) -> Iterator[Any]:
 
 def copy_of(root: Thing, data_too: bool = True) -> Thing:
     """A deep copy that shares what cannot be copied, and data that is too large."""
+    return _never_finalized(copy.deepcopy(root, shared_by_a_copy(root, data_too)))
+
+
+def shared_by_a_copy(root: object, data_too: bool) -> dict[int, Any]:
+    """The memo for `copy.deepcopy`."""
     stand_ins = _uncopied(root)
     for key, node in stand_ins.items():
         if isinstance(node, sharedctypes.SynchronizedBase):  # an mp.Value or mp.Array
@@ -75,7 +80,7 @@ def copy_of(root: Thing, data_too: bool = True) -> Thing:
             first = next(iter(data.values() if isinstance(data, dict) else data))
             if not data_too or _is_plain(first) or len(data) * leaf_bytes(first) > _LARGEST_COPIED:
                 stand_ins[id(data)] = copy.copy(data)
-    return _never_finalized(copy.deepcopy(root, stand_ins))
+    return stand_ins
 
 
 def _is_plain(item: object) -> bool:
@@ -99,7 +104,7 @@ def _private_view(mapped: np.memmap[Any, Any]) -> np.ndarray:
     return mapped
 
 
-def made_in_a_child(make: Callable[[], Thing], holder: object) -> Thing | Lost:
+def made_in_a_child(make: Callable[[], Thing], holder: object, seconds: float = math.inf) -> Thing | Lost:
     """What `make` returns in a sealed child, copied back. Data and handles that `holder` has are not copied."""
     named = (node for node in walk(holder) if isinstance(node, (type, types.FunctionType)))
     known = _uncopied(holder) | {id(node): node for node in (*named, *_bulk(holder))}
@@ -124,7 +129,7 @@ def made_in_a_child(make: Callable[[], Thing], holder: object) -> Thing | Lost:
             return Lost(Ending.STRANDED, "what it makes cannot be pickled")
         return packed.getvalue()
 
-    packed = in_one_child(make_and_pack, patience=math.inf)
+    packed = in_one_child(make_and_pack, patience=seconds)
     return packed if isinstance(packed, Lost) else _never_finalized(Unpickler(io.BytesIO(packed)).load())
 
 

@@ -62,6 +62,10 @@ class SwallowedExceptions:
         return self._on_event
 
 
+def can_catch(*roots: object) -> bool:
+    return any(map(may_catch, _code_in(roots)))
+
+
 def _code_in(roots: object) -> Iterator[types.CodeType]:
     """The user's functions, and the methods of datasets from any library."""
     for node in walk(roots):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import types
 from collections.abc import Iterable, Sequence
@@ -61,13 +62,14 @@ def idle_augmentations(holder: object, train: Loader) -> list[str]:
 def shared_entries(loader: Loader, train: Loader) -> list[int]:
     """Samples that are in train too: as the same entry of one dataset object, or the same file of two lists."""
     shared: list[int] = []
-    for part in loader.parts[:MOST_PARTS]:
-        for other in train.parts[:MOST_PARTS]:
+    files_of = functools.cache(lambda number, of_train: _files_of((train if of_train else loader).parts[number]))
+    for number, part in enumerate(loader.parts[:MOST_PARTS]):
+        for other_number, other in enumerate(train.parts[:MOST_PARTS]):
             if part.dataset is other.dataset and max(len(part.inner), len(other.inner)) <= _MOST_INDICES_COMPARED:
                 shared += as_indices(part.outer)[np.isin(as_indices(part.inner), as_indices(other.inner))].tolist()
             elif len(part.inner) + len(other.inner) <= _MOST_FILES_COMPARED:
-                trained = set(_files_of(other).values())
-                shared += [index for index, path in _files_of(part).items() if path in trained]
+                trained = set(files_of(other_number, True).values())
+                shared += [index for index, path in files_of(number, False).items() if path in trained]
     return list(dict.fromkeys(shared))
 
 
@@ -76,7 +78,8 @@ def _files_of(part: Part) -> dict[int, str | None]:
     files = file_list(part.dataset)
     if files is None:
         return {}
-    paths = {int(outer): path_in(files[inner]) for outer, inner in zip(part.outer, part.inner) if inner < len(files)}
+    pairs = zip(as_indices(part.outer).tolist(), as_indices(part.inner).tolist())
+    paths = {outer: path_in(files[inner]) for outer, inner in pairs if inner < len(files)}
     return paths if len(set(paths.values())) == len(paths) else {}
 
 

@@ -61,7 +61,7 @@ def limit_of(operation: Operation) -> Limit | None:
         return None
     if name in LOOKUPS and not first.is_floating_point():
         too_long = first.ndim and not operation.lineages[0].fields and first.shape[-1] > len(second)
-        what = Limited.POSITION if too_long and first.max() == first.shape[-1] - 1 else Limited.ID
+        what = Limited.POSITION if too_long and not first.is_meta and first.max() == first.shape[-1] - 1 else Limited.ID
         return Limit(0, len(second) - 1, None, what, f"{operation} has {len(second)} rows,")
     if name in CLASS_LOSSES and second.dtype == torch.int64 and first.ndim and second.ndim == first.ndim - 1:
         classes = first.shape[1] if first.ndim > 1 else len(first)

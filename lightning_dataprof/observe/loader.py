@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import enum
 import functools
 import itertools
@@ -185,11 +186,12 @@ class Loader:
         """One batch, as the loader makes it."""
         if self.reads_whole_batches:
             return self.collate(self.dataset.__getitems__(list(indices)))
-        samples = []
+        samples: list[Any] = []
         for index in indices:
             heartbeat(index)
             reseed(index)
-            samples.append(self.dataset[index])
+            first = indices.index(index)  # a trial may repeat a few slow samples to fill a batch
+            samples.append(self.dataset[index] if first == len(samples) else copy.deepcopy(samples[first]))
         return self.collate(samples if self.batched else samples[0])
 
     @contextlib.contextmanager

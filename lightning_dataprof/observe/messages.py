@@ -21,6 +21,7 @@ class Says(enum.Enum):
         r"|no NVIDIA driver|process group has not been initialized|deterministic implementation|require.* grad"
         r"|unsafe to autocast"
     )
+    DEVICE_HAS_FAILED = r"CUDA error"
     NEEDS_GRADIENTS = r"does not require grad|doesn't require grad"
     WRONG_ARITY = r"positional argument|values to unpack|keyword argument|as named arguments"
     NEEDS_NAMED_ARGUMENTS = r"as named arguments"

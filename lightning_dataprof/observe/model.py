@@ -7,7 +7,7 @@ import enum
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -153,6 +153,7 @@ class ModelStepSeen(Notes):
     unlike_pairs: list[OperationSeen] = field(default_factory=list)  # of equal size and another shape
     time_first: list[OperationSeen] = field(default_factory=list)  # calls of layers that take the time axis first
     transforms: list[Step] = field(default_factory=list)  # in the model, and in the transfer hooks
+    has_reached_a_loss: bool = False
     failure: ModelStepFailure | None = None
 
     @classmethod
@@ -263,7 +264,7 @@ class ModelStepRecorder:
     def note_result(self, result: Any) -> None:
         loss = result.get("loss") if isinstance(result, Mapping) else result
         with self.seen.protected():
-            if isinstance(loss, torch.Tensor) and loss.numel() == 1 and not math.isfinite(loss.item()):
+            if has_values(loss) and loss.numel() == 1 and not math.isfinite(loss.item()):
                 for path, leaf in self._leaves.items():
                     self._note_use(leaf, Lineage(frozenset([path])), "the loss")
         self._leaves = {}  # the recorder is in a reference cycle, and would keep the batch alive
@@ -282,7 +283,8 @@ class ModelStepRecorder:
             a, b = tensors[:2]
             if not (a.is_nested or b.is_nested) and a.numel() == b.numel() and a.shape != b.shape:
                 self.seen.unlike_pairs.append(OperationSeen.of(operation, user_line()))
-        if limit := limit_of(operation):
+        self.seen.has_reached_a_loss |= name in LOSSES
+        if (limit := limit_of(operation)) and has_values(operation.arguments[limit.argument]):
             self._note_limit(operation, limit)
 
     def _note_module(self, operation: Operation) -> None:
@@ -291,7 +293,12 @@ class ModelStepRecorder:
             return
         if not getattr(module, "batch_first", True):
             self.seen.time_first.append(OperationSeen.of(operation, user_line()))
-        if hasattr(module, "std") and not list(module.children()) and not operation.lineages[0].learned:
+        if (
+            hasattr(module, "std")
+            and not list(module.children())
+            and not operation.lineages[0].learned
+            and not operation.tensors[0].is_meta
+        ):
             step = Step(operation.layer, owner="the model", library=library_of(module))
             step.mean, step.std = normalization(step.name, settings_of(module, {}))
             step.inputs = {(): describe(operation.tensors[0][:_ROWS_DESCRIBED])}
@@ -310,7 +317,14 @@ class ModelStepRecorder:
             return
         self._met.add(lineage.field)
         self._note_use(x, lineage, str(operation))
-        if x.is_floating_point() and x.ndim and x.numel() and not x.is_nested and x.layout is torch.strided:
+        if (
+            has_values(x)
+            and x.is_floating_point()
+            and x.ndim
+            and x.numel()
+            and not x.is_nested
+            and x.layout is torch.strided
+        ):
             rows = x.detach()[:_ROWS_DESCRIBED]
             self.first_input = rows.clone() if self.first_input is None else self.first_input
             given = LayerInput(OperationSeen.of(operation), describe(rows), _is_whole(rows * 255**2), _is_whole(rows))
@@ -318,7 +332,7 @@ class ModelStepRecorder:
             self._awaiting_next_layer = given
 
     def _note_use(self, tensor: Any, lineage: Lineage, reaches: str) -> None:
-        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point() and lineage.field is not None:
+        if has_values(tensor) and tensor.is_floating_point() and lineage.field is not None:
             use = FieldUse(lineage.field, reaches, lineage.verbatim, bool(tensor.isfinite().all()))
             if not use.finite:
                 use.row = next((n for n, row in self._rows(lineage.field) if not row.isfinite().all()), None)
@@ -338,6 +352,10 @@ class ModelStepRecorder:
         leaf = self._leaves.get(path or ())
         if isinstance(leaf, torch.Tensor) and leaf.ndim and len(leaf) == self.seen.batch_size:
             yield from enumerate(leaf)
+
+
+def has_values(thing: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(thing, torch.Tensor) and not thing.is_meta
 
 
 def _is_whole(x: torch.Tensor) -> bool:

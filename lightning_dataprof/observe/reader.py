@@ -119,6 +119,8 @@ class SampleReader:
                 sample.opaque = WHOLE_BATCHES_ONLY
                 return None
         sample.failure = describe_failure(error, tracer)
+        if isinstance(error, FileNotFoundError) and isinstance(error.filename, (str, os.PathLike)):
+            sample.file = str(error.filename)
         if sample.failure.from_forking or (asked_for_pid and in_child() and not self.loader.forks_workers):
             return Lost(Ending.STRANDED, sample.failure.text)
         return None

@@ -20,6 +20,7 @@ from .loader import Loader
 from .record import Record
 from .roles import Role, decide_roles, main_field
 from .sample import Sample
+from .sweep.run import Sweep
 from .trace import Step
 from .values import Value
 
@@ -60,6 +61,7 @@ class Scan(Record):
     bad_batch: BadBatch | None = None  # a batch of readable samples that the run can meet and cannot collate
     certain: bool = True
     watched: bool = False  # some samples are from the run's own first reads
+    sweep: Sweep = field(default_factory=Sweep)
     holdings: Holdings = field(default_factory=Holdings)
     copied_generators: list[CopiedGenerator] = field(default_factory=list)
     used_as: dict[FieldPath, Role] = field(default_factory=dict)  # what the model was seen to take fields for

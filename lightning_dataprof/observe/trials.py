@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
@@ -19,14 +20,19 @@ from .child import Ending, Lost, can_seal, in_children
 from .copies import copy_of, shared_parts_kept
 from .fields import TooComplex, count_samples
 from .loader import Loader, Venue
+from .machine import cores
 from .messages import Says
+from .meta import NeedsValues
 from .model import BatchKind, ModelStep, ModelStepFailure, ModelStepRecorder, ModelStepSeen
 from .scan import Scan
 from .stack import raised_by_lightning
+from .stand_in import as_a_stand_in, can_have_values, is_on_the_host, stand_in_for, weight_bytes
 from .trace import Tracer
 
-LARGEST_COPY = 256 * 2**20  # bytes of weights; a model on the CPU is copied by the fork, at any size
 SMALL_BATCH = 8  # samples; enough to show that a batch suits the model
+_TINY_MODEL, _TINY_BATCH = 2**20, 2**21  # bytes; these are quicker to compute than to try on meta tensors
+_SLOW_BATCH, _DISTINCT_SAMPLES = 0.05, 4  # seconds of reading, past which a batch is filled by repeating so many
+_SMALLEST_BATCH, _MOST_CHILDREN = 2, 2
 _MOST_TRIALS, _MOST_FIELDS, _MOST_NONFINITE = 8, 32, 2
 
 
@@ -51,6 +57,22 @@ class Trial:
     batch: Any = None  # in place of fetching one
     transferred: bool = False  # that batch has been through the transfer hooks already
     outside_a_run: bool = False
+    sample: int | None = None  # that it is tried for
+
+    @property
+    def has_nonfinite(self) -> bool:
+        return any(sample.has_nonfinite for sample in self.scan.good if sample.index in self.indices)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.indices) * max((sample.nbytes for sample in self.scan.typical[:1]), default=0)
+
+    def smallest(self) -> Trial:
+        """For a model that is slow to compute. The sample that a batch is tried for may stand anywhere in it."""
+        if self.kind is BatchKind.LAST or self.batch is not None or len(self.indices) <= _SMALLEST_BATCH:
+            return replace(self, control=self.control and self.control.smallest())
+        indices = sorted(self.indices, key=lambda index: index != self.sample)[:_SMALLEST_BATCH]
+        return replace(self, indices=indices, control=self.control and self.control.smallest())
 
     def gap(self, why: Why, detail: str = "") -> Gap:
         what = unusual_batches(self.scan.loader) if self.kind is BatchKind.UNUSUAL else f"the model on {self.title}"
@@ -67,7 +89,15 @@ def ordinary_trial(scan: Scan, size: int | None = None) -> Trial | None:
     if not (plain and loader.plain) or loader.stream or loader.combined or scan.obstacle is not None:
         return None
     indices = loader.batch_with(plain[0], plain)
-    return Trial(f"a {loader.name} batch", scan, indices[:size]) if indices else None
+    return Trial(f"a {loader.name} batch", scan, _quick(scan, indices[:size])) if indices else None
+
+
+def _quick(scan: Scan, indices: list[int], wanted: Collection[int] = ()) -> list[int]:
+    """As many samples, but only a few different ones if they are slow to read."""
+    if min(sample.seconds or sample.traced_seconds for sample in scan.good) * len(indices) <= _SLOW_BATCH:
+        return indices
+    few = [index for position, index in enumerate(indices) if index in wanted or position < _DISTINCT_SAMPLES]
+    return list(itertools.islice(itertools.cycle(few), len(indices)))
 
 
 def unusual_trials(scan: Scan, running: Any) -> list[Trial]:
@@ -87,7 +117,16 @@ def unusual_trials(scan: Scan, running: Any) -> list[Trial]:
         batch = loader.batch_with(pending[0], [index for index in pending if index in typical] + usual.indices)
         if batch:
             title = f"the {loader.name} batch with {scan.sample(pending[0])}"
-            trials.append(Trial(title, scan, list(dict.fromkeys(batch)), BatchKind.UNUSUAL, usual))
+            trials.append(
+                Trial(
+                    title,
+                    scan,
+                    _quick(scan, list(dict.fromkeys(batch)), pending),
+                    BatchKind.UNUSUAL,
+                    usual,
+                    sample=pending[0],
+                )
+            )
         pending = [index for index in pending[1:] if index not in (batch or ())]
     return trials
 
@@ -107,7 +146,7 @@ def _extreme_samples(scan: Scan) -> list[int]:
             extreme += [min(ranked, key=lambda s: s.fields[path].lo), max(ranked, key=lambda s: s.fields[path].hi)]
     typical = {sample.index for sample in scan.typical}
     by_size = sorted((sample for sample in scan.good if sample.index not in typical), key=lambda sample: sample.nbytes)
-    return list(dict.fromkeys(sample.index for sample in [*extreme, *by_size[:1], *by_size[-1:]]))
+    return list(dict.fromkeys(sample.index for sample in [*by_size[-1:], *extreme, *by_size[:1]]))
 
 
 def run_trials(
@@ -117,41 +156,81 @@ def run_trials(
     if not (can_seal() or asked_for):
         yield from ((trial, trial.gap(Why.NO_SEAL)) for trial in trials)
         return
-    try:
-        disposable = disposable_copy(model) if trials else model
-    except Exception as error:
-        yield from (
-            (trial, trial.gap(Why.OUT_OF_SIGHT, f"it cannot be copied ({error_text(error)})")) for trial in trials
-        )
-        return
     for trial in trials:
         for one in filter(None, [trial, trial.control]):
             _fetch_in_its_venue(one)
-
-    def work(trial: Trial) -> _Outcome:
-        return _attempt_with_control(disposable, stepper, trial)
-
-    results = in_children(work, trials, deadline=deadline) if can_seal() else _on_copies(work, trials, stepper)
-    left, reason = list(trials), (Why.NO_TIME, "")
-    with contextlib.closing(results):
-        for trial, outcome in results:
-            if isinstance(outcome, Lost):  # code that has an effect, or hangs, is not run again
-                reason = why_lost(outcome, "it")
-                break
-            left.remove(trial)
-            if outcome.seen is not None:
-                step = ModelStep(trial.scan, outcome.seen, trial.indices, trial.kind, trial.title)
-                step.names_its_batch = trial.kind is BatchKind.UNUSUAL or trial.transferred
-                step.outside_a_run = trial.outside_a_run and not outcome.doubt
-                yield trial, step
-            if outcome.doubt:
-                yield trial, trial.gap(Why.OUT_OF_SIGHT, outcome.doubt)
-    yield from ((trial, trial.gap(*reason)) for trial in left)
+    is_tiny = weight_bytes(model) <= _TINY_MODEL and all(trial.nbytes <= _TINY_BATCH for trial in trials)
+    if is_tiny and is_on_the_host(model):
+        yield from _reported(_outcomes(model, stepper, trials, deadline, with_values=True))
+        return
+    for_values: dict[Trial, tuple[Trial, _Outcome]] = {}
+    for trial, outcome in _outcomes(model, stepper, trials, deadline, with_values=False):
+        if isinstance(outcome, _Outcome) and (outcome.needs_values or (trial.has_nonfinite and not outcome.has_failed)):
+            for_values[trial if is_tiny else trial.smallest()] = (trial, outcome)
+        else:
+            yield from _reported([(trial, outcome)])
+    for tried, computed in _outcomes(model, stepper, list(for_values), deadline, with_values=True):
+        trial, on_meta = for_values[tried]
+        if isinstance(computed, _Outcome) and computed.seen is not None:
+            yield from ((trial, result) for _, result in _reported([(tried, computed)]))
+        else:
+            yield from _reported([(trial, on_meta), (trial, computed)])
 
 
 class _Outcome(NamedTuple):
     seen: ModelStepSeen | None
     doubt: str = ""  # why a failure may say nothing about the batch
+    needs_values: bool = False  # of what depends on the weights; `seen` ends there
+
+    @property
+    def has_failed(self) -> bool:
+        return self.seen is not None and self.seen.failure is not None
+
+
+def _outcomes(
+    model: torch.nn.Module, stepper: Stepper, trials: Sequence[Trial], deadline: float, with_values: bool
+) -> Iterator[tuple[Trial, _Outcome | Gap]]:
+    left, reason = list(trials), (Why.NO_TIME, "")
+    if with_values and not can_have_values(model, can_seal()):
+        reason = (Why.OUT_OF_SIGHT, "the step needs the values of weights that are too large to copy")
+    elif trials and time.monotonic() < deadline:
+        try:
+            stand_in = stand_in_for(model, with_values, can_seal())
+        except Exception as error:
+            reason = (Why.OUT_OF_SIGHT, f"it cannot be copied ({error_text(error)})")
+        else:
+
+            def work(trial: Trial) -> _Outcome:
+                return _attempt_with_control(_Run(stand_in(), stepper, with_values), trial)
+
+            count = 1 if with_values else min(cores(), _MOST_CHILDREN)
+            results = (
+                in_children(work, trials, count=count, deadline=deadline)
+                if can_seal()
+                else _on_copies(work, trials, stepper)
+            )
+            with contextlib.closing(results):
+                for trial, outcome in results:
+                    if isinstance(outcome, Lost):  # code that has an effect, or hangs, is not run again
+                        reason = why_lost(outcome, "it")
+                        break
+                    left.remove(trial)
+                    yield trial, outcome
+    yield from ((trial, trial.gap(*reason)) for trial in left)
+
+
+def _reported(outcomes: Iterable[tuple[Trial, _Outcome | Gap]]) -> Iterator[tuple[Trial, ModelStep | Gap]]:
+    for trial, outcome in outcomes:
+        if isinstance(outcome, Gap):
+            yield trial, outcome
+            continue
+        if outcome.seen is not None:
+            step = ModelStep(trial.scan, outcome.seen, trial.indices, trial.kind, trial.title)
+            step.names_its_batch = trial.kind is BatchKind.UNUSUAL or trial.transferred
+            step.outside_a_run = trial.outside_a_run and not outcome.doubt
+            yield trial, step
+        if outcome.doubt:
+            yield trial, trial.gap(Why.OUT_OF_SIGHT, outcome.doubt)
 
 
 def _fetch_in_its_venue(trial: Trial) -> None:
@@ -181,45 +260,54 @@ def _on_copies(work: Callable[[Trial], Any], trials: Sequence[Trial], stepper: S
         stepper.datamodule = datamodule
 
 
-def disposable_copy(model: torch.nn.Module, forked: bool | None = None) -> torch.nn.Module:
-    tensors = [*model.parameters(), *model.buffers()]
-    if (can_seal() if forked is None else forked) and all(tensor.is_cpu for tensor in tensors):
-        return model
-    if sum(tensor.nbytes for tensor in tensors) > LARGEST_COPY:
-        raise MemoryError("it is too large")
-    # Copied straight to the host, so that the device holds nothing more and never meets a bad label.
-    on_host: dict[int, Any] = {id(tensor): tensor.detach().to("cpu", copy=True) for tensor in tensors}
-    on_host |= {id(w): torch.nn.Parameter(on_host[id(w)], w.requires_grad) for w in model.parameters()}
-    return copy.deepcopy(model, on_host).cpu()
+class _Run(NamedTuple):
+    model: torch.nn.Module  # a stand-in
+    stepper: Stepper
+    with_values: bool
 
 
-def _attempt_with_control(model: torch.nn.Module, stepper: Stepper, trial: Trial) -> _Outcome:
+def _attempt_with_control(run: _Run, trial: Trial) -> _Outcome:
     if isinstance(trial.batch, Lost):
         return _Outcome(None, f"no batch could be made ({trial.batch.detail})")
     seen = None
     try:
-        seen, error = _attempt(model, stepper, trial)
+        seen, error = _attempt(run, trial)
         if error is None or seen.failure is None:
             return _Outcome(seen)
-        if trial.control is not None and _attempt(model, stepper, trial.control)[1] is not None:
-            return _Outcome(None, "a copy of the model fails on an ordinary batch too")
+        if trial.control is not None and _attempt(run, trial.control)[1] is not None:
+            return _Outcome(None, "a copy of the model fails on an ordinary batch too", not run.with_values)
         if trial.outside_a_run and seen.failure.operation is None and not seen.failed_on_a_limit:
-            seen, error = _attempt(model, stepper, trial, alone=True)
+            seen, error = _attempt(run, trial, alone=True)
+    except _Unfinished as unfinished:
+        return _Outcome(unfinished.seen if seen is None else None, needs_values=True)
     except _NoBatch as missing:
         return _Outcome(seen if trial.control is None else None, str(missing))
+    if error is not None and not run.with_values and not (trial.control or trial.transferred or _is_sure(seen)):
+        return _Outcome(None, needs_values=True)
     if error is not None and seen.failure is not None and (raised_by_lightning(error) or not seen.failure.about_data):
         return _Outcome(None, f"the step does not work outside the run ({seen.failure.text})")
     return _Outcome(seen)
+
+
+def _is_sure(seen: ModelStepSeen) -> bool:
+    """With no control to show that the step works on meta tensors at all, only an operation's own refusal counts."""
+    return seen.failed_on_a_limit or (seen.failure is not None and seen.failure.operation is not None)
 
 
 class _NoBatch(Exception):
     pass
 
 
-def _attempt(
-    model: torch.nn.Module, stepper: Stepper, trial: Trial, alone: bool = False
-) -> tuple[ModelStepSeen, Exception | None]:
+@dataclass
+class _Unfinished(Exception):
+    """On meta tensors."""
+
+    seen: ModelStepSeen
+
+
+def _attempt(run: _Run, trial: Trial, alone: bool = False) -> tuple[ModelStepSeen, Exception | None]:
     """With `alone` the model is started as a run would start it, has gradients, and has no Trainer to lean on."""
+    model, stepper = run.model, run.stepper
     loader, split, batch = trial.scan.loader, trial.split or trial.scan.split, _batch_of(trial)
     tracer, seen = Tracer(detail=True), _outlined(batch, trial)
     with contextlib.ExitStack() as stack:
@@ -228,12 +316,14 @@ def _attempt(
         except Exception as error:
             raise _NoBatch(f"its start hooks do not work outside a run ({error_text(error)})") from error
         stack.enter_context(torch.set_grad_enabled(alone and split == "train"))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(as_a_stand_in(run.with_values))
         try:
             with tracer.following("on_before_batch_transfer or on_after_batch_transfer"):
                 batch = batch if trial.transferred else stepper.transfer(model, loader, batch)
         except Exception as error:
             return replace(seen, failure=ModelStepFailure.of_transfer_hook(error)), error
+        except NeedsValues:
+            raise _Unfinished(seen) from None
         recorder = ModelStepRecorder(batch, _outlined(batch, trial).batch_size, halts=True)
         recorder.seen.transforms += [step for step in tracer.steps() if step.mean]
         try:
@@ -243,6 +333,10 @@ def _attempt(
             if not Says.NEEDS_GRADIENTS.fits(str(error)):  # else it calls backward itself, and got as far as that
                 return recorder.seen, error
             recorder.seen.failure = result = None
+        except NeedsValues:
+            if not recorder.seen.has_reached_a_loss:  # after which it is mostly metrics and logging
+                raise _Unfinished(recorder.seen) from None
+            result = None
         recorder.note_result(result)
     return recorder.seen, None
 

@@ -12,11 +12,12 @@ from typing import Any
 from ..findings import Finding, Gap
 from ..monitor.advice import Speed
 from ..monitor.forecast import Memory
+from ..observe.sweep.run import Swept
 from ..observe.values import Value, pooled
 from ..stats.result import Stats
 from . import terminal
 
-FORMAT = 1
+FORMAT = 2  # adds `swept`
 _SAVED_OF_A_FINDING = ("code", "severity", "place", "message", "fix", "note", "samples")
 
 
@@ -55,6 +56,7 @@ class Report:
         speed: How fast each split ran, and what to change.
         stats: The statistics of each AutoNormalize that the run applies, by name. The unnamed one is "default".
         read: For each split, how many samples were read, and of how many.
+        swept: For each split, how much of its dataset's columns and files was looked through.
         steps: For each split, what each transform gave.
     """
 
@@ -65,6 +67,7 @@ class Report:
     stats: dict[str, Stats] = field(default_factory=dict)
     read: dict[str, tuple[int, int]] = field(default_factory=dict)
     steps: dict[str, list[StepRow]] = field(default_factory=dict)
+    swept: dict[str, list[Swept]] = field(default_factory=dict)
     gaps: list[Gap] = field(default_factory=list, compare=False, repr=False)  # what `not_checked` is rendered from
     all_stats: dict[str, Stats] = field(default_factory=dict, compare=False, repr=False)  # also those no step applies
 
@@ -92,7 +95,7 @@ class Report:
 
     @property
     def _tables(self) -> list[dict[str, Any]]:
-        return [self.memory, self.speed, self.read, self.steps]
+        return [self.memory, self.speed, self.read, self.steps, self.swept]
 
     def to_json(self) -> str:
         findings = [{name: getattr(finding, name) for name in _SAVED_OF_A_FINDING} for finding in self.findings]
@@ -115,6 +118,7 @@ class Report:
             {name: Stats.from_dict(stats) for name, stats in saved["stats"].items()},
             {split: tuple(counts) for split, counts in saved["read"].items()},
             {split: [StepRow(**row) for row in rows] for split, rows in saved["steps"].items()},
+            {split: [Swept(**one) for one in swept] for split, swept in saved.get("swept", {}).items()},
         )
 
     def __str__(self) -> str:

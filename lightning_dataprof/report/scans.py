@@ -22,6 +22,8 @@ def enter_scan(report: Report, scan: Scan) -> None:
     report.speed[key], report.steps[key] = sample_cost(scan), step_rows(scan)
     if (total := _total(scan)) is not None:
         report.read[scan.loader.name] = (min(scan.read, total), total)
+    if scan.sweep.swept:
+        report.swept[scan.loader.name] = scan.sweep.swept
     report.put_train_first()
 
 
@@ -53,6 +55,9 @@ def gaps_of(scan: Scan) -> Iterator[Gap]:
         )
     elif scan.stopped_by is not None and total is not None and scan.read < total:
         yield replace(scan.stopped_by, what=f"{total - scan.read:,} of {total:,} {name} samples")
+    if unfinished := [one for one in scan.sweep.swept if one.count < one.total and not scan.is_whole]:
+        first, more = unfinished[0], f", and {len(unfinished) - 1} more like it" if len(unfinished) > 1 else ""
+        yield loader.gap(f"{first.total - first.count:,} of {first.total:,} {name} {first.entries}{more}", Why.NO_TIME)
     if scan.good and any(map(lacks_samples, [scan, *scan.steps[:1]])):
         yield loader.gap(f"some rules on the values of {name} samples", Why.TOO_FEW)
     if opaque := next((sample.opaque for sample in scan.samples if sample.opaque), ""):

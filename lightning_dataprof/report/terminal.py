@@ -39,7 +39,19 @@ def headline(report: Report) -> Text:
     found = f"{counted(tally[0], 'error')}, {counted(tally[1], 'warning')}"
     colour = _COLOURS["error"] if tally[0] else _COLOURS["warning"] if tally[1] else "bold green"
     unseen = f" {counted(len(report.not_checked), 'thing')} not checked." if report.not_checked else ""
-    return Text.assemble(("dataprof: ", "bold"), (found, colour), f". Read {read} samples." if read else ".", unseen)
+    return Text.assemble(
+        ("dataprof: ", "bold"), (found, colour), f". Read {read} samples." if read else ".", _swept(report), unseen
+    )
+
+
+def _swept(report: Report) -> str:
+    swept = [one for own in report.swept.values() for one in own]
+    counts = {
+        "file": sum(one.count for one in swept if one.are_files),
+        "whole column": sum(one.count == one.total for one in swept if not one.are_files),
+    }
+    found = " and ".join(counted(count, noun) for noun, count in counts.items() if count)
+    return f" Swept {found}." if found else ""
 
 
 def statistics(report: Report) -> Iterator[Text]:

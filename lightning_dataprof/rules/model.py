@@ -66,7 +66,7 @@ def _will_reach_the_step(step: ModelStep, samples: list[Sample]) -> bool:
 
 def _range_hit(step: ModelStep, use: LimitUse, culprit: Sample | None, span: tuple[float, float]) -> Hit:
     path = use.lineage.field
-    message, fix = _out_of_range(use.limit, *span, "the input" if path is None else field_name(path))
+    message, fix = out_of_range(use.limit, *span, "the input" if path is None else field_name(path))
     severity: Severity = "error" if use.limit.fatal else "warning"
     place = step.place(culprit).at(use.operation)
     return Hit(message, place, fix, severity, origin(step, path), _samples_outside(step, use), path)
@@ -78,7 +78,7 @@ def _samples_outside(step: ModelStep, use: LimitUse) -> list[Sample]:
     return [sample for sample in affected if path is not None and use.limit.excludes(sample.fields[path])]
 
 
-def _out_of_range(limit: Limit, lo: float, hi: float, name: str) -> tuple[str, str]:
+def out_of_range(limit: Limit, lo: float, hi: float, name: str) -> tuple[str, str]:
     """The message and the fix."""
     bad, allowed = lo if lo < 0 else hi, f"{limit.set_by} 0..{limit.highest:g}"
     if limit.what is Limited.POSITION:

@@ -36,7 +36,7 @@ from .batches import Batches
 from .model_checker import ModelChecker
 from .profile import Profile
 from .ranks import Peers, roll_call
-from .requests import EarlyRequest, failed_hook, loaders_in
+from .requests import EarlyRequest, failed_hook, foreseen, loaders_in
 from .statistics import WeightsStatistics, keep_in_checkpoints
 from .stepper import LightningStepper
 
@@ -216,8 +216,18 @@ class Attachment:
             self.inspection.look_again(split, certain=True)
             if split == "train":  # validation's own hooks run only after an epoch, which is too long to wait
                 self.inspection.look_again("val", certain=not self._user_wrote(hooks.start_hooks("val")))
+                self._look_at_val_that_comes_later()
         if self.profile is not None and split == self.splits[0]:
             self.profile.announce()
+
+    def _look_at_val_that_comes_later(self) -> None:
+        """With `check_val_every_n_epoch` and no sanity check, Lightning asks for it only after some epochs."""
+        trainer, hooks_between = self.trainer, [*hooks.start_hooks("val"), hooks.hook_name("train", "epoch_end")]
+        if "val" in self._inspected or not hooks.will_request(trainer, "val") or self._user_wrote(hooks_between):
+            return
+        if not hooks.reloads_loaders(trainer):
+            returned = foreseen(self._requests["val"], hooks.source_of(trainer, "val"))
+            self.inspection.look_ahead_of_its_request(loaders_in("val", returned, trainer))
 
     def _on_teardown(self, teardown: Callable[[], None]) -> None:
         error = sys.exc_info()[1] if self.trainer.interrupted else None

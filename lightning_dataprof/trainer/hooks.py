@@ -177,6 +177,11 @@ def will_request(trainer: Trainer, split: str) -> bool:
     return bool(has_step and has_source and getattr(trainer, f"limit_{split}_batches") != 0)
 
 
+def source_of(trainer: Trainer, split: str) -> object:
+    """The loaders that were passed to the Trainer, or the holder of the hook."""
+    return _loops(trainer)[split]._data_source.instance
+
+
 def restored_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector._loaded_checkpoint
 
@@ -243,6 +248,10 @@ def owner_of(owners: list[Any], *methods: str) -> object | None:
 
 def callbacks_of(trainer: Trainer | None) -> list[Any]:
     return list(getattr(trainer, "callbacks", ()))
+
+
+def reloads_loaders(trainer: Trainer) -> bool:
+    return bool(getattr(trainer, "reload_dataloaders_every_n_epochs", 0))
 
 
 def overfits(trainer: Trainer) -> bool:

@@ -40,7 +40,6 @@ _MOST_NAN_STEPS = 3  # a model that has taken NaN this often deals with it
 _FEW_SHAPES = 8  # with more than this, a new shape is nothing unusual
 _VALUES_DUTY = 0.001  # of the run's time that looking at whole batches may take
 _SANITY_SHARE = 0.4  # of the time for trials, which leaves the rest to train
-_LEAST_SECONDS = 0.1
 _ROWS_COMPARED = 16  # of what the first layer is given
 
 
@@ -65,6 +64,7 @@ class ModelChecker:
         self._learned: defaultdict[str, _Learned] = defaultdict(_Learned)
         self._tried: set[str] = set()
         self._seconds = inspection.options.budget * TRYING_SHARE
+        self._kept_for_train = self._seconds * (1 - _SANITY_SHARE)
         self._values_are_due, self._next_look = False, 0.0
 
     @functools.cached_property
@@ -85,9 +85,10 @@ class ModelChecker:
             scans = [scan for scan in (lane.scan, *later) if scan.loader.name not in self._tried]
             self._tried |= {scan.loader.name for scan in scans}
             trials = [trial for scan in scans for trial in self._trials(scan, lane)]
-            seconds, began = self._seconds * (_SANITY_SHARE if self.trainer.sanity_checking else 1), time.monotonic()
+            seconds = self._seconds - (self._kept_for_train if self.trainer.sanity_checking else 0)
+            began = time.monotonic()
             made = self.inspection.try_model(self.model, self.stepper, trials, seconds)
-            self._seconds = max(_LEAST_SECONDS, self._seconds - (time.monotonic() - began))
+            self._seconds -= time.monotonic() - began
             for trial in made:
                 self._learned[trial.scan.loader.name].tried |= set(trial.indices)
 
@@ -123,7 +124,7 @@ class ModelChecker:
         try:
             for path, limit in learned.limits.items():
                 values = leaf_at(batch.contents, path)
-                if isinstance(values, torch.Tensor) and values.numel():
+                if isinstance(values, torch.Tensor) and values.is_cpu and values.numel():  # or it would be a sync
                     learned.armed |= (
                         _widens(learned, path, values) if limit is None else limit.breach(values) is not None
                     )

@@ -14,11 +14,12 @@ from lightning.pytorch import Trainer
 from ..findings import Gap, Why
 from ..inspection import Inspection
 from ..monitor.advice import summarize
-from ..monitor.device import DeviceClock, device_memory
+from ..monitor.device import clock_for, device_memory
 from ..monitor.forecast import Memory
 from ..monitor.host import HostMemory
 from ..monitor.meter import Meter, Totals
 from ..observe.machine import free_memory
+from ..observe.messages import Says
 from ..report import terminal
 from ..rules.resources import Growth, Stall
 from ..words import error_text
@@ -37,7 +38,7 @@ class _Split:
 
     def __init__(self, profile: Profile, batches: Batches) -> None:
         self.profile, self.batches, self.name = profile, batches, batches.split
-        self.meter = Meter(DeviceClock() if profile.device.type == "cuda" else None)
+        self.meter = Meter(clock_for(profile.device))
         self.pending: deque[Batch] = deque(maxlen=_MOST_PENDING)  # fetched, and not through its step yet
         self.transfer_seconds = 0.0  # of the batch whose step is next
         self.step = 0  # on its x-axis
@@ -93,6 +94,8 @@ class Profile:
             undo.callback(self.host.close)
             undo.enter_context(hooks.patched(self.trainer, "transfer", self._on_transfer))
             for name, split in self.splits.items():
+                if split.meter.clock is not None:
+                    undo.callback(split.meter.clock.close)
                 undo.enter_context(hooks.patched(self.trainer, "step", functools.partial(self._on_step, split), name))
             if self.main.name == "train":
                 undo.enter_context(
@@ -156,6 +159,8 @@ class Profile:
         try:
             self._count(split, seconds)
         except Exception as error:
+            if split.meter.clock is not None and Says.DEVICE_HAS_FAILED.fits(str(error)):
+                raise  # a kernel of the step has failed, and our event is only the first to hear of it
             self.log.own_fault("measuring", error_text(error))
         self.log.tell()
         return result

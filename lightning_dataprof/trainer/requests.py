@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from ..words import error_text
 from . import hooks
 
 STAGE_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_FORESEEING_SECONDS = 0.5
 
 
 def loaders_in(split: str, returned: Any, trainer: Trainer | None = None) -> list[Loader]:
@@ -82,6 +84,19 @@ class EarlyRequest:
         if self.random_state is not None:
             self.random_state.restore()
         return self.returned
+
+
+def foreseen(request: Callable[[], Any], source: object) -> Any:
+    """What a request will return, if that can be learned without calling a hook here. Else None."""
+
+    def attempt() -> Any:
+        with contextlib.suppress(Exception):  # it may not be ready yet
+            return request()
+
+    if not hasattr(source, "val_dataloader"):
+        return source
+    returned = made_in_a_child(attempt, source, _FORESEEING_SECONDS) if can_seal() else None
+    return None if isinstance(returned, Lost) else returned
 
 
 def failed_hook(split: str, error: Exception, outside_a_run: bool = False) -> FailedHook:

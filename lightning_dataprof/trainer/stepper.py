@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
@@ -15,8 +16,9 @@ from ..observe.child import in_child
 from ..observe.copies import copy_of
 from ..observe.fields import fields
 from ..observe.loader import Loader, Venue
+from ..observe.meta import NeedsValues
 from ..observe.objects import replaced
-from ..observe.trials import disposable_copy
+from ..observe.stand_in import as_a_stand_in, can_have_values, stand_in_for
 from ..stats.job import Downstream
 from ..stats.normalize import find_normalizers
 from ..stats.result import unavailable
@@ -117,8 +119,9 @@ class LightningStepper:
             return None
         is_forked = loader.venue is not Venue.COPY
         stepper = self if is_forked else LightningStepper(self.model, copy_of(self.datamodule, False), self.trainer)
+        with_values = self.model is None or can_have_values(self.model, is_forked)
         try:
-            model = self._model_to_run(is_forked, steps_too=bool(in_model))
+            stand_in = self._stand_in(with_values, is_forked, steps_too=bool(in_model))
         except Exception as error:
             if in_model and all(step.stats for step in in_model):
                 return None
@@ -126,19 +129,21 @@ class LightningStepper:
             raise unavailable(message, "move it into the dataset's transform, or pin it with stats=") from error
 
         def run(batch: Any) -> None:
-            with stepper.running(model, "train"), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            model = stand_in()
+            with stepper.running(model, "train"), torch.no_grad(), as_a_stand_in(with_values), suppress(NeedsValues):
                 batch = stepper.transfer(model, loader, batch)
                 if in_model:
                     stepper.step(model, loader, "train", batch)
 
-        return Downstream(run, (stepper.past_the_loader[0], self.model if in_model else None, model))
+        uses = (stepper.past_the_loader[0], self.model if in_model else None, None if is_forked else stand_in())
+        return Downstream(run, uses)
 
-    def _model_to_run(self, is_forked: bool, steps_too: bool) -> torch.nn.Module | None:
+    def _stand_in(self, with_values: bool, is_forked: bool, steps_too: bool) -> Callable[[], torch.nn.Module | None]:
         if steps_too and (callback := self.callback_that_alters("train")):
             raise RuntimeError(f"{type(callback).__name__} may alter batches")
         if self.model is None or not (steps_too or hooks.owner_of([self.model], *TRANSFER_HOOKS)):
-            return None
-        return disposable_copy(self.model, is_forked)
+            return lambda: None
+        return stand_in_for(self.model, with_values, is_forked)
 
 
 def _start(model: Any, split: str) -> None:

@@ -1,0 +1,135 @@
+"""Looks at a chunk of one column: its numbers, and the types, lengths and categories of all else, at any depth."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..values import as_array
+from .holders import as_list, is_arrow
+from .tally import Tally
+
+_DEEPEST, _MOST_KEYS = 5, 32
+_LONGEST_RECORD = 8  # a tuple of one length up to this has fields; a longer one is a sequence
+_COST_OF_AN_OBJECT = 60  # in elements of an array
+
+
+def cost_of(entry: Any, depth: int = 0) -> int:
+    """About how long one entry takes, in the time for one element of an array."""
+    if isinstance(entry, (np.ndarray, torch.Tensor)):
+        return int(np.prod(entry.shape)) + _COST_OF_AN_OBJECT * 20
+    parts = list(entry.values()) if isinstance(entry, dict) else entry if isinstance(entry, (list, tuple)) else []
+    few = parts[:_LONGEST_RECORD] if depth < _DEEPEST else []
+    return _COST_OF_AN_OBJECT + sum(cost_of(part, depth + 1) for part in few) * len(parts) // max(len(few), 1)
+
+
+def look_at(tally: Tally, topic: str, entries: Any, owners: np.ndarray, depth: int = 0) -> None:
+    if depth > _DEEPEST or not len(entries):
+        return
+    if isinstance(entries, np.ndarray):
+        tally.numbers(topic, entries, owners)
+    elif is_arrow(entries):
+        _arrow(tally, topic, entries, owners, depth)
+    else:
+        types = list(map(type, entries))
+        tally.kinds(f"{topic} (type)", types, owners)
+        usual = types[0] if types.count(types[0]) > len(types) / 2 else Counter(types).most_common(1)[0][0]
+        if types.count(usual) < len(types):
+            are_usual = [kind is usual for kind in types]
+            entries, owners = list(itertools.compress(entries, are_usual)), owners[are_usual]
+        _of_one_type(tally, topic, entries, owners, depth)
+
+
+def _of_one_type(tally: Tally, topic: str, entries: list[Any], owners: np.ndarray, depth: int) -> None:
+    first = entries[0]
+    if isinstance(first, (int, float, np.number)):
+        with contextlib.suppress(OverflowError):
+            tally.numbers(topic, np.fromiter(entries, np.asarray(first).dtype, len(entries)), owners)
+    elif isinstance(first, (str, bytes)):
+        _lengths(tally, topic, entries, owners)
+        tally.kinds(topic, entries, owners)
+    elif isinstance(first, (list, tuple)):
+        _sequences(tally, topic, entries, owners, depth)
+    elif isinstance(first, (np.ndarray, torch.Tensor)):
+        _arrays(tally, topic, entries, owners)
+    elif isinstance(first, Image.Image):
+        tally.kinds(f"{topic} (mode)", [image.mode for image in entries], owners)
+        tally.numbers(f"{topic} (size)", np.array([image.size for image in entries]), owners)
+    elif isinstance(first, dict) or (hasattr(first, "__dict__") and not isinstance(first, os.PathLike)):
+        records = entries if isinstance(first, dict) else list(map(vars, entries))
+        _lengths(tally, topic, records, owners)
+        for key in itertools.islice(records[0], _MOST_KEYS):
+            look_at(tally, f"{topic}[{key!r}]", [record.get(key) for record in records], owners, depth + 1)
+
+
+def _lengths(tally: Tally, topic: str, entries: list[Any], owners: np.ndarray) -> np.ndarray:
+    lengths = np.fromiter(map(len, entries), np.int64, len(entries))
+    tally.numbers(f"{topic} (length)", lengths, owners)
+    return lengths
+
+
+def _sequences(tally: Tally, topic: str, entries: list[Any], owners: np.ndarray, depth: int) -> None:
+    lengths = _lengths(tally, topic, entries, owners)
+    if np.median(lengths) == lengths[0] <= _LONGEST_RECORD and (lengths == lengths[0]).mean() > 0.5:
+        are_whole = lengths == lengths[0]
+        whole = entries if are_whole.all() else list(itertools.compress(entries, are_whole))
+        for position in range(lengths[0]):
+            look_at(tally, f"{topic}[{position}]", [one[position] for one in whole], owners[are_whole], depth + 1)
+        entries, owners, lengths = (
+            list(itertools.compress(entries, ~are_whole)),
+            owners[~are_whole],
+            lengths[~are_whole],
+        )
+    if not tally.is_shallow:
+        look_at(tally, f"{topic}[*]", _flattened(entries, int(lengths.sum())), owners.repeat(lengths), depth + 1)
+
+
+def _flattened(entries: list[Any], count: int) -> Any:
+    first = next(itertools.chain.from_iterable(entries), None)
+    if type(first) in (int, float):  # such as token ids, of which there are many
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            return np.fromiter(itertools.chain.from_iterable(entries), type(first), count)
+    return list(itertools.chain.from_iterable(entries))
+
+
+def _arrays(tally: Tally, topic: str, entries: list[Any], owners: np.ndarray) -> None:
+    if not getattr(entries[0], "is_cpu", True):
+        return
+    tally.kinds(f"{topic} (dtype)", [(str(one.dtype), one.ndim) for one in entries], owners)
+    _shapes(tally, topic, [tuple(one.shape) for one in entries], owners)
+    arrays = list(map(as_array, entries)) if not (tally.is_shallow or "uint8" in str(entries[0].dtype)) else []
+    if arrays and all(array is not None for array in arrays):
+        flat = [np.ravel(array) for array in arrays]  # type: ignore[arg-type]
+        tally.numbers(topic, np.concatenate(flat), owners.repeat(list(map(len, flat))))
+
+
+def _shapes(tally: Tally, topic: str, shapes: list[tuple[int, ...]], owners: np.ndarray) -> None:
+    for axis in range(len(shapes[0])):
+        sizes = [shape[axis] if axis < len(shape) else 0 for shape in shapes]
+        tally.numbers(f"{topic} (axis {axis})", np.array(sizes), owners)
+
+
+def _arrow(tally: Tally, topic: str, entries: Any, owners: np.ndarray, depth: int) -> None:
+    kind = str(entries.type)
+    if entries.null_count:
+        are_null = entries.is_null().to_numpy(zero_copy_only=False)
+        tally.kinds(f"{topic} (type)", are_null.tolist(), owners)
+        entries, owners = entries.drop_null(), owners[~are_null]
+    if hasattr(entries, "value_lengths"):
+        lengths = entries.value_lengths().to_numpy()
+        tally.numbers(f"{topic} (length)", lengths, owners)
+        look_at(tally, f"{topic}[*]", entries.flatten(), owners.repeat(lengths), depth + 1)
+    elif kind.startswith("struct"):
+        for part, values in zip(entries.type, entries.flatten()):
+            look_at(tally, f"{topic}[{part.name!r}]", values, owners, depth + 1)
+    elif kind.startswith(("int", "uint", "float", "double", "halffloat", "bool")):
+        look_at(tally, topic, entries.to_numpy(zero_copy_only=False), owners, depth)
+    elif "string" in kind:
+        look_at(tally, topic, as_list(entries), owners, depth)

@@ -1,0 +1,180 @@
+"""Sweeps a loader's columns and files in chunks, the cheapest first, until all is seen or the time is up."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import numpy as np
+from torch.utils.data import TensorDataset
+
+from ...words import error_text
+from ..child import Lost, can_seal, in_children
+from ..datasets import take
+from ..fields import Array, FieldPath
+from ..loader import Loader
+from ..machine import Ranks
+from .entries import cost_of, look_at
+from .headers import look_at_files
+from .holders import Column, Group, as_list, groups_of, is_arrow
+from .paths import Template, learn_templates, paths_of
+from .tally import Fault, Tally
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+# Costs are in the time for one element of an array, about a nanosecond.
+_COST_OF_A_FILE, _COST_OF_A_STAT, _COST_OF_A_GLANCE = 15_000, 3000, 1000
+_COST_OF_A_CHUNK, _WORTH_A_CHILD, _MAY_NOT_FINISH = 16_000_000, 50_000_000, 1_000_000_000
+_MOST_CHUNKS, _MOST_CHILDREN, _MOST_SUSPECTS = 20_000, 4, 48
+_LEARNING_SHARE = 0.4  # of the time, at most
+_GRACE_SECONDS = 0.1  # for a chunk of files that is under way at the deadline
+
+
+@dataclass
+class Swept:
+    """How much of one column, or of one kind of file, was looked at."""
+
+    what: str
+    count: int
+    total: int
+    are_files: bool = False
+
+    @property
+    def entries(self) -> str:
+        return self.what if self.are_files else f"entries of {self.what}"
+
+
+@dataclass
+class Sweep:
+    swept: list[Swept] = field(default_factory=list)
+    suspects: list[int] = field(default_factory=list)
+    tally: Tally = field(default_factory=Tally)
+    columns: list[tuple[Group, Column]] = field(default_factory=list, repr=False)
+    bad_files: dict[Fault, dict[int, str]] = field(default_factory=dict)  # by sample
+    links: dict[FieldPath, tuple[str, bool] | None] = field(default_factory=dict)  # of links.py
+    own_fault: str = ""
+
+
+@dataclass(eq=False)
+class _Task:
+    group: Group
+    source: Column | Template
+    swept: Swept
+    cost: int  # of one entry
+    is_shallow: bool = False
+
+    @property
+    def total_cost(self) -> int:
+        return self.cost * self.swept.total
+
+    @property
+    def may_wait(self) -> bool:
+        """For storage. Else it is quicker here than in a child, which copies every page of objects that it reads."""
+        held = getattr(self.source, "held", None)
+        return self.swept.are_files or isinstance(held, np.memmap) or is_arrow(held)
+
+    def with_a_first_pass(self) -> list[_Task]:
+        """If it may not be finished, the commonest faults can still be looked for everywhere."""
+        is_nested = (
+            isinstance(getattr(self.source, "held", None), (list, tuple, dict)) and self.cost > _COST_OF_A_GLANCE
+        )
+        if self.total_cost < _MAY_NOT_FINISH or not (is_nested or self.swept.are_files):
+            return [self]
+        cost = _COST_OF_A_STAT if self.swept.are_files else _COST_OF_A_GLANCE
+        return [replace(self, swept=replace(self.swept), cost=cost, is_shallow=True), self]
+
+    def chunks(self) -> list[tuple[_Task, range]]:
+        positions, size = range(len(self.group.outer)), max(_COST_OF_A_CHUNK // self.cost, 1)
+        return [(self, positions[start : start + size]) for start in positions[::size][:_MOST_CHUNKS]]
+
+
+def of_all_ranks(shares: list[list[Swept]]) -> list[Swept]:
+    if len({tuple((one.what, one.total) for one in share) for share in shares}) > 1:  # each has data of its own
+        return shares[0]
+    return [replace(same[0], count=sum(one.count for one in same)) for same in zip(*shares)]
+
+
+def sweep(loader: Loader, seconds: float, ranks: Ranks) -> Sweep:
+    """This rank's share."""
+    began, found = time.monotonic(), Sweep()
+    deadline, groups = began + seconds, list[Group]()
+    try:
+        groups += itertools.takewhile(lambda _: time.monotonic() < deadline, groups_of(loader.parts))
+        found.columns = [(group, column) for group in groups for column in group.columns]
+        tasks = [_Task(*one, Swept(one[1].name, 0, len(one[0].outer)), _cost(one[1])) for one in found.columns]
+        tasks += _file_tasks(loader, groups, began + _LEARNING_SHARE * seconds)
+        found.swept = [task.swept for task in tasks if task.group.dataset is not None]
+        passes = sorted((one for task in tasks for one in task.with_a_first_pass()), key=lambda task: task.total_cost)
+        for _, alike in itertools.groupby(passes, lambda task: task.may_wait):
+            _run(list(alike), found, deadline, ranks)
+    except Exception as error:
+        found.own_fault = error_text(error)
+    suspects = itertools.chain(*(group.gaps for group in groups), found.tally.suspects())
+    found.suspects = list(dict.fromkeys(suspects))[:_MOST_SUSPECTS]
+    return found
+
+
+def _cost(column: Column) -> int:
+    first = column.entries(range(1))
+    return max(first.size, 1) if isinstance(first, np.ndarray) else cost_of(as_list(first)[0])
+
+
+def _file_tasks(loader: Loader, groups: list[Group], deadline: float) -> list[_Task]:
+    may_open_files = [one for one in groups if not isinstance(one.dataset, (TensorDataset, *Array, type(None)))]
+    tasks, known = [], set()
+
+    def learn(group: Group) -> list[Template]:
+        return learn_templates(loader, group, deadline)
+
+    learned = list(_each(learn, may_open_files, deadline, count=1))
+    learned += _each(learn, may_open_files[len(learned) :], deadline, count=0)  # if a read has had to be stopped
+    for group, templates in learned:
+        for template in templates:
+            example = paths_of(template, group, range(1))[0]
+            if (example, int(group.outer[0])) not in known:  # a wrapper and what it wraps both lead to it
+                known.add((example, int(group.outer[0])))
+                swept = Swept(f"files like {example}", 0, len(group.outer), are_files=True)
+                tasks.append(_Task(group, template, swept, _COST_OF_A_FILE))
+    return tasks
+
+
+def _run(tasks: list[_Task], found: Sweep, deadline: float, ranks: Ranks) -> None:
+    def look(chunk: tuple[_Task, range]) -> tuple[Tally, int]:
+        (task, positions), tally = chunk, Tally(chunk[0].is_shallow)
+        owners = take(task.group.outer, positions)
+        if isinstance(task.source, Column):
+            look_at(tally, task.source.name, task.source.entries(positions), owners)
+            return tally, len(positions)
+        paths = paths_of(task.source, task.group, positions)
+        return tally, look_at_files(tally, task.swept.what, paths, owners, deadline)
+
+    chunks = [chunk for task in tasks for chunk in task.chunks()][ranks.rank :: ranks.size]
+    worth = sum(task.total_cost for task in tasks) // _WORTH_A_CHILD + 1
+    children = min(ranks.cores, _MOST_CHILDREN, worth) if tasks[0].may_wait else 0
+    for (task, positions), (tally, count) in _each(look, chunks, deadline, children, only_reads=True):
+        task.swept.count += count
+        found.tally.merge(tally)
+        if not isinstance(task.source, Column) and tally.faults:
+            paths = dict(zip(take(task.group.outer, positions).tolist(), paths_of(task.source, task.group, positions)))
+            for (_, fault), owners in tally.faults.items():
+                found.bad_files.setdefault(fault, {}).update({owner: paths[owner] for owner in owners})
+
+
+def _each(
+    work: Callable[[Item], Result], items: Sequence[Item], deadline: float, count: int, only_reads: bool = False
+) -> Generator[tuple[Item, Result]]:
+    """In children where there can be any, since those can be left behind on storage that does not answer."""
+    if not (count and can_seal()) or time.monotonic() > deadline:
+        in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, items)
+        yield from ((item, work(item)) for item in in_time)
+        return
+    results = in_children(work, items, count=count, deadline=deadline + _GRACE_SECONDS, only_reads=only_reads)
+    with contextlib.closing(results):
+        for item, result in results:
+            if isinstance(result, Lost):
+                return
+            yield item, result
