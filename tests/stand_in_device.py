@@ -119,6 +119,12 @@ def _copy(source, target, non_blocking=False):
     return target
 
 
+def _gru(*arguments):
+    """On a device torch would ask for a fused kernel."""
+    results = torch.gru(*tree_map_only(torch.Tensor, torch.Tensor.cpu, arguments))
+    return tuple(result.to(device()) for result in results)
+
+
 @functools.cache
 def _backend():
     from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -129,6 +135,7 @@ def _backend():
     kernels.impl("empty.memory_format", _allocating(torch.empty), "PrivateUse1")
     kernels.impl("empty_strided", _allocating(torch.empty_strided), "PrivateUse1")
     kernels.impl("_copy_from", _copy, "PrivateUse1")
+    kernels.impl("gru.input", _gru, "AutogradPrivateUse1")
     return kernels, torch.device("standin", 0)
 
 

@@ -89,4 +89,5 @@ def test_objects_that_were_pickled_whole_before_the_step_had_a_state():
 
 @pytest.mark.parametrize("number", range(1, report.FORMAT + 1))
 def test_a_report(number):
-    assert json.loads(Report.load(FORMATS / f"report_{number}.json").to_json()) == stored(f"report_{number}")
+    saved, opened = stored(f"report_{number}"), json.loads(Report.load(FORMATS / f"report_{number}.json").to_json())
+    assert opened == {"swept": {}} | saved | {"format": report.FORMAT}

@@ -33,6 +33,7 @@ _FIRST_OF_A_PART = 3  # samples of each member of a ConcatDataset that are read 
 _BEFORE_SUSPECTS = 3  # ordinary samples that are read first, so that the odd ones have something to differ from
 _SWEEPING_SHARE = 0.75  # of the time, at most
 _LEAST_READING = 0.3  # seconds, after a sweep
+_GRACE = 0.5  # seconds
 VERY_MANY = 5000  # samples; only a sweep can cover that many
 _MOST_LOST, _MOST_FAILURES = 3, 50
 _CONFIRMING_SECONDS = 2.0  # past the deadline, since the run is about to be stopped anyway
@@ -131,15 +132,16 @@ def _read(loader: Loader, deadline: float, ranks: Ranks, most: int | None, spari
     swept = _swept(loader, deadline - time.monotonic() if most is None else 0, ranks)
     if sparing and len(loader.reachable) > VERY_MANY:
         deadline = min(deadline, time.monotonic() + _LEAST_READING)
-    if swept.swept:  # a bad file most likely stops the run, so it is worth the time to be sure
-        deadline = max(deadline, time.monotonic() + (_CONFIRMING_SECONDS / 4 if swept.bad_files else _LEAST_READING))
+    if swept.swept:
+        deadline = max(deadline, time.monotonic() + _LEAST_READING)
     plan, detailed = _plan(loader, deadline)
     mine = plan[:most][ranks.rank :: ranks.size]
     mine = list(dict.fromkeys([*mine[:_BEFORE_SUSPECTS], *swept.suspects, *mine]))
     readers = (
         ranks.cores if math.isinf(deadline) else min(ranks.cores, _MOST_READERS, len(mine) // _SAMPLES_PER_READER + 1)
     )
-    scan = _read_samples(loader, mine, detailed | set(mine[:DETAILED] if ranks.size > 1 else ()), readers, deadline)
+    detailed |= set(mine[:DETAILED] if ranks.size > 1 else ())
+    scan = _read_samples(loader, mine, detailed, readers, deadline, swept.strong and _BEFORE_SUSPECTS + swept.strong)
     scan.sweep = swept
     if scan.stopped_by is None and len(plan[:most]) < len(loader.reachable):
         scan.stopped_by = _gap(loader, Why.NO_TIME)
@@ -170,13 +172,21 @@ def _plan(loader: Loader, deadline: float) -> tuple[list[int], set[int]]:
     return list(dict.fromkeys(order)), set(detailed)
 
 
-def _read_samples(loader: Loader, plan: Sequence[int], detailed: set[int], readers: int, deadline: float) -> Scan:
+def _read_samples(
+    loader: Loader, plan: Sequence[int], detailed: set[int], readers: int, deadline: float, urgent: int = 0
+) -> Scan:
+    """The first `urgent` samples may take a little past the deadline, since they may well stop the run."""
     scan, everything = Scan(loader), math.isinf(deadline)
     needs_init_fn = loader.workers and loader.source.worker_init_fn and loader.venue is Venue.COPY
     scan.certain = loader.plain and not needs_init_fn
     patience = min(PATIENCE, max(_LEAST_PATIENCE, _PATIENCE_SHARE * (deadline - time.monotonic())))
     results = venue.run(
-        loader, SampleReader(loader, detailed), plan, readers=readers, deadline=deadline, patience=patience
+        loader,
+        SampleReader(loader, detailed),
+        plan,
+        readers=readers,
+        deadline=deadline + _GRACE * bool(urgent),
+        patience=patience,
     )
     hidden = None if everything else True  # None: shown on a terminal only
     lost = failures = 0
@@ -196,6 +206,8 @@ def _read_samples(loader: Loader, plan: Sequence[int], detailed: set[int], reade
             if len(scan.samples) < MOST_KEPT or sample.notable:
                 scan.samples.append(sample)
             bar.update()
+            if urgent and scan.read + lost >= urgent and time.monotonic() > deadline:
+                break
             if lost >= _MOST_LOST or (failures >= _MOST_FAILURES and (not everything or failures == scan.read)):
                 scan.stopped_by = scan.stopped_by or _gap(loader, Why.TOO_MANY_FAILURES)
                 break

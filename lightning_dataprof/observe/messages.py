@@ -19,7 +19,7 @@ class Says(enum.Enum):
         r"out of memory|can't allocate|CUDA error|CUDNN|CUBLAS|NCCL|\bgloo\b|on the same device|Torch not compiled with"
         r"|Input type \(torch\.(cuda\.\w+\) and weight type \(torch\.[A-Z]|[A-Z]\w+\) and weight type \(torch\.cuda)"
         r"|no NVIDIA driver|process group has not been initialized|deterministic implementation|require.* grad"
-        r"|unsafe to autocast"
+        r"|unsafe to autocast|Could not run 'aten::|not currently implemented for the MPS"
     )
     DEVICE_HAS_FAILED = r"CUDA error"
     NEEDS_GRADIENTS = r"does not require grad|doesn't require grad"

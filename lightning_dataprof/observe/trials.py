@@ -88,6 +88,8 @@ def ordinary_trial(scan: Scan, size: int | None = None) -> Trial | None:
     plain = [sample.index for sample in scan.typical if not sample.has_nonfinite] or [s.index for s in scan.typical]
     if not (plain and loader.plain) or loader.stream or loader.combined or scan.obstacle is not None:
         return None
+    suspects = set(scan.sweep.suspects)
+    plain.sort(key=suspects.__contains__)
     indices = loader.batch_with(plain[0], plain)
     return Trial(f"a {loader.name} batch", scan, _quick(scan, indices[:size])) if indices else None
 

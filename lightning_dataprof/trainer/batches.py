@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from .lanes import BatchShape, Lane
 from .ranks import Peers
 
 _UNKNOWN = BatchShape()
+_MOST_STARTING = 4  # lanes in one fetch; they start in turn, and only an empty one is passed over
 
 
 @dataclass(slots=True)
@@ -163,7 +165,8 @@ class Batches:
     @contextlib.contextmanager
     def _starting(self, combined: Any) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for number in self._unstarted:
+            to_come = (number for number in range(self._number, len(self.lanes)) if number in self._unstarted)
+            for number in itertools.islice(to_come, _MOST_STARTING):
                 lane = self.lanes[number]
                 stack.enter_context(lane.starting(combined.flattened[number : number + len(lane.loaders)]))
             yield

@@ -73,7 +73,12 @@ def test_data_that_the_model_holds_is_not_copied():
 
 
 @pytest.mark.parametrize(
-    "text", ["nll_loss_out does not have a deterministic implementation", "BCELoss are unsafe to autocast"]
+    "text",
+    [
+        "nll_loss_out does not have a deterministic implementation",
+        "BCELoss are unsafe to autocast",
+        "Could not run 'aten::nll",
+    ],
 )
 def test_errors_of_its_kernels_are_not_blamed_on_the_data(text):
     stand_in_device.failing[torch.ops.aten.nll_loss_forward.default] = text

@@ -29,7 +29,7 @@ Result = TypeVar("Result")
 # Costs are in the time for one element of an array, about a nanosecond.
 _COST_OF_A_FILE, _COST_OF_A_STAT, _COST_OF_A_GLANCE = 15_000, 3000, 1000
 _COST_OF_A_CHUNK, _WORTH_A_CHILD, _MAY_NOT_FINISH = 16_000_000, 50_000_000, 1_000_000_000
-_MOST_CHUNKS, _MOST_CHILDREN, _MOST_SUSPECTS = 20_000, 4, 48
+_MOST_CHUNKS, _MOST_CHILDREN, _MOST_SUSPECTS, _MOST_STRONG = 20_000, 4, 48, 12
 _LEARNING_SHARE = 0.4  # of the time, at most
 _GRACE_SECONDS = 0.1  # for a chunk of files that is under way at the deadline
 
@@ -52,6 +52,7 @@ class Swept:
 class Sweep:
     swept: list[Swept] = field(default_factory=list)
     suspects: list[int] = field(default_factory=list)
+    strong: int = 0  # of those, the first so many are worth waiting for
     tally: Tally = field(default_factory=Tally)
     columns: list[tuple[Group, Column]] = field(default_factory=list, repr=False)
     bad_files: dict[Fault, dict[int, str]] = field(default_factory=dict)  # by sample
@@ -113,8 +114,9 @@ def sweep(loader: Loader, seconds: float, ranks: Ranks) -> Sweep:
             _run(list(alike), found, deadline, ranks)
     except Exception as error:
         found.own_fault = error_text(error)
-    suspects = itertools.chain(*(group.gaps for group in groups), found.tally.suspects())
-    found.suspects = list(dict.fromkeys(suspects))[:_MOST_SUSPECTS]
+    strong = list(itertools.chain(*(group.gaps for group in groups), found.tally.strong_suspects()))[:_MOST_STRONG]
+    others = itertools.chain(found.tally.weak_suspects(), found.tally.strong_suspects())
+    found.suspects, found.strong = list(dict.fromkeys([*strong, *others]))[:_MOST_SUSPECTS], len(set(strong))
     return found
 
 

@@ -82,17 +82,23 @@ class Tally:
         self.examples = other.examples | self.examples
         self.are_fractions |= other.are_fractions
 
-    def suspects(self) -> Iterator[int]:
-        """The likeliest first: faults, then kinds by how rare they are, then extremes."""
+    def strong_suspects(self) -> Iterator[int]:
+        """Those with a fault, and those of a rare kind."""
         for owners in self.faults.values():
             yield from owners[:_EXAMPLES_OF_A_FAULT]
-        rare = [
+        yield from (owner for share, owner in self._less_common() if share < _RARE)
+
+    def weak_suspects(self) -> Iterator[int]:
+        for key in sorted(self.extremes, key=lambda key: (key[0] in self.are_fractions, -key[1])):
+            yield self.extremes[key][1]
+        yield from (owner for _, owner in self._less_common())
+
+    def _less_common(self) -> list[tuple[float, int]]:
+        """A sample of each such kind, after its share."""
+        kinds = [
             (count / counts.total() * len(counts), self.examples[topic, kind])
             for topic, counts in self.counts.items()
             for kind, count in counts.most_common()[1:][-_RAREST:]
             if (topic, kind) in self.examples
         ]
-        yield from (owner for share, owner in sorted(rare) if share < _RARE)
-        for key in sorted(self.extremes, key=lambda key: (key[0] in self.are_fractions, -key[1])):
-            yield self.extremes[key][1]
-        yield from (owner for _, owner in sorted(rare))
+        return sorted(kinds)
