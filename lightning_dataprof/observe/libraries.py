@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from torchvision.datasets import DatasetFolder
 
+from .datasets import inherits
 from .objects import LIGHTNING, library_of, replaced, walk
 
 DEEP_MODES = ("I", "F", "I;16", "I;16B", "I;16L", "I;16N")  # Pillow's, with more than 8 bits
@@ -61,6 +64,18 @@ def is_torchvisions_alone(step: object) -> bool:
 def unwrapped_loader(source: Any) -> Any:
     """The DataLoader inside one that Fabric has set up."""
     return getattr(source, "_dataloader", source) if library_of(source) in LIGHTNING else source
+
+
+def readers_in_python() -> contextlib.AbstractContextManager[None]:
+    """Give OpenCV's `imread` a frame, in which a tracer can see its path."""
+    if (opencv := sys.modules.get("cv2")) is None:
+        return contextlib.nullcontext()
+    imread = opencv.imread
+    return replaced(opencv, "imread", lambda filename, *args, **kwargs: imread(filename, *args, **kwargs))
+
+
+def opens_only_its_list(dataset: object) -> bool:
+    return inherits(dataset, DatasetFolder, "__getitem__") and library_of(vars(dataset)["loader"]) == "torchvision"
 
 
 def is_compiled(*roots: object) -> bool:

@@ -164,6 +164,13 @@ def needs_another_input(failed: FailedSample) -> Iterator[Hit]:
         yield _hit(failed, message, "convert once: remove one of the two, or one dataset's transform")
 
 
+@rule("sample-fails", "error", fix="call reset_index(drop=True) on the table, or index it with .iloc")
+def index_of_a_table_has_a_gap(failed: FailedSample) -> Iterator[Hit]:
+    failure = failed.failure
+    if isinstance(failure.error, KeyError) and failed.sample.index in failed.scan.sweep.index_gaps and not failed.step:
+        yield _hit(failed, f"the table's index has no such row, as after dropna or a filter, in {failure.line}")
+
+
 @rule("sample-fails", "error", fix="make __len__ count the samples that __getitem__ can return")
 def length_is_too_large(failed: FailedSample) -> Iterator[Hit]:
     scan, failure, index = failed.scan, failed.failure, failed.sample.index

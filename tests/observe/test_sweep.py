@@ -6,6 +6,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import datasets
 import numpy as np
 import pandas as pd
@@ -21,7 +22,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorD
 from torchvision import transforms as T
 from torchvision.io import decode_image
 
-from lightning_dataprof import DataProfError, Report
+from lightning_dataprof import DataProfError, Report, check
 from lightning_dataprof.observe.loader import Loader
 from lightning_dataprof.observe.machine import ALONE
 from lightning_dataprof.observe.sweep.run import sweep
@@ -141,6 +142,15 @@ def test_a_long_array_in_windows(stride, place):
     assert any(9 in dataset[index] for index in swept(dataset).suspects)
 
 
+def test_a_token_file_that_each_read_opens():
+    tokens = np.ones(N * 16, np.uint16)
+    tokens[ODD * 16 + 3] = 9
+    tokens.tofile("tokens.bin")
+    assert (
+        ODD in swept(Holds(N, lambda self, i: np.memmap("tokens.bin", np.uint16, "r")[i * 16 :][:16].copy())).suspects
+    )
+
+
 def test_what_the_sampler_leaves_out_is_not_nominated():
     found = sweep(Loader.of(DataLoader(Holds(N, y=labels()), sampler=range(ODD))), 30, ALONE)
     assert max(found.suspects) < ODD
@@ -211,6 +221,11 @@ WAYS_TO_A_PATH = {
     "mask": ("out/{0}_m.png", read_with_a_mask, {"paths": [f"in/{i}.jpg" for i in range(FILES)]}),
     "index": ("data/{0:04}.npy", lambda self, i: np.load(f"data/{i:04}.npy"), {}),
     "reader in C": ("data/{0}_x.png", read_in_c, {"ids": list(map(str, range(FILES)))}),
+    "opencv": (
+        "data/i{0:03}.png",
+        lambda self, i: cv2.imread(f"data/i{self.ids[i]:03}.png"),
+        {"ids": np.arange(FILES)},
+    ),
     "records": ("data/{0}.png", lambda self, i: Path("data", self.rows[i]["file"]).read_bytes(), {}),
 }
 WAYS_TO_A_PATH["records"][2]["rows"] = [{"source": "web", "file": f"{i}.png"} for i in range(FILES)]
@@ -261,6 +276,12 @@ def test_a_bad_val_file_stops_the_run_before_its_first_step(every):
     assert run.global_step == 0 and "Swept 20,000 files and 2 whole columns" in str(callback.report)
     callback.report.save("report.json")
     assert Report.load("report.json").swept == callback.report.swept
+
+
+def test_a_gap_in_the_index_of_a_table_is_named():
+    labels = pd.Series([0] * (N + 1)).drop(ODD)
+    report = check(Holds(N, lambda self, i: self.labels[i], labels=labels), budget=3)
+    only(report, f"sample {ODD}", "reset_index")
 
 
 def test_without_a_seal_the_sweep_alone_warns(without_seal):

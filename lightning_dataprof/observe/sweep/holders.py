@@ -43,7 +43,7 @@ class Column:
         return _taken(self.held, np.array(keys).clip(0, len(self.held) - 1))
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     """The columns of one dataset."""
 
@@ -106,8 +106,7 @@ def _groups_in(part: Part, length: int, depth: int) -> Iterator[Group]:
     for name, item in held.items():
         group.columns += [Column(f"{name}[{by.name}]", item, rows, by) for by in _pointing_into(name, item, pointers)]
         if len(item) > length and isinstance(item, (np.ndarray, torch.Tensor)):
-            group.columns.append(Column(name, _in_windows(item, length), rows, is_in_windows=True))
-            yield from _past_the_last_window(Column(name, item, rows), length, group)
+            yield from add_in_windows(group, name, item)
         elif isinstance(item, dict) and 0 in item and length - 1 in item:
             group.columns.append(Column(name, item, rows, Column(name, np.arange(length), rows)))
     yield group
@@ -184,17 +183,15 @@ def _pointing_into(name: str, held: Any, pointers: list[tuple[Column, list[Any]]
     return []
 
 
-def _in_windows(array: Any, count: int) -> Any:
-    """A long array as one row for each of so many windows: from its start to the start of the next."""
+def add_in_windows(group: Group, name: str, array: Any) -> Iterator[Group]:
+    """Add a long array as one row for each sample: from its window's start to the next. Yields a group for the rest."""
+    count = len(group.dataset)
     stride = len(array) // count
-    return array[: stride * count].reshape(count, stride, *array.shape[1:]) if stride > 1 else array[:count]
-
-
-def _past_the_last_window(column: Column, count: int, group: Group) -> Iterator[Group]:
-    rest, last = column.held[len(column.held) // count * count :], int(np.argmax(as_indices(group.rows[-LONG:])))
-    if len(rest) and group.rows[-LONG:][last] == count - 1:
-        outer = group.outer[-LONG:][last : last + 1]
-        yield Group(None, outer, range(1), [replace(column, held=rest[None], rows=range(1))])
+    windows = array[: stride * count].reshape(count, stride, *array.shape[1:]) if stride > 1 else array[:count]
+    group.columns.append(Column(name, windows, group.rows, is_in_windows=len(array) > count))
+    rest, last = array[stride * count :], np.flatnonzero(as_indices(group.rows[-LONG:]) == count - 1)
+    if len(rest) and len(last):
+        yield Group(None, take(group.outer[-LONG:], last[:1]), range(1), [Column(name, rest[None], range(1))])
 
 
 def _gaps_in_an_index(columns: list[Column], group: Group) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import mmap
 import os
 import sys
 import time
@@ -16,6 +17,7 @@ import numpy as np
 
 from ..child import heartbeat, in_child
 from ..datasets import Indices, shuffled, take
+from ..libraries import readers_in_python
 from ..loader import Loader
 from .holders import Group, as_list
 
@@ -65,19 +67,35 @@ def paths_of(template: Template, group: Group, positions: Indices) -> list[str]:
     return list(map("".join, zip(*parts)))
 
 
-def learn_templates(loader: Loader, group: Group, deadline: float) -> list[Template]:
+class MemoryMap(NamedTuple):
+    """One that a read opens for itself, as token files often are."""
+
+    filename: str
+    dtype: Any
+    offset: int
+    shape: tuple[int, ...]
+
+    def opened(self) -> np.ndarray:
+        return np.memmap(self.filename, self.dtype, "r", self.offset, self.shape)
+
+
+def learn_files(loader: Loader, group: Group, deadline: float) -> tuple[list[Template], set[MemoryMap]]:
     """In a sealed child, from what reads open. Elsewhere, or if they show nothing, from the folders that it holds."""
-    positions = shuffled(len(group.outer), range(min(_PROBES, len(group.outer))))
+    count = len(group.outer)  # the two ends show how numbers are padded, and that folders differ
+    positions = np.array(list(dict.fromkeys([0, count - 1, *shuffled(count, range(min(_PROBES, count)))]))[:_PROBES])
     texts = {cell: cell.texts(group, positions) for cell in _cells(group, positions)}
     varying = {cell: own for cell, own in texts.items() if len(set(own)) > 1}
-    opened = []
+    opened, maps = [], []
     for index in take(group.outer, positions).tolist() if in_child() else ():
-        opened.append(_opened_by(loader, index))
-        if not opened[-1] or time.monotonic() > deadline:
+        paths, mapped = _opened_by(loader, index)
+        opened.append(paths)
+        maps.append(mapped)
+        if not paths or time.monotonic() > deadline:
             break
     seen = {cell: own[: len(opened)] for cell, own in varying.items() if len(set(own[: len(opened)])) > 1}
     templates = [_template(paths, seen) for paths in list(zip(*opened))[:_MOST_PATHS] if len(set(paths)) > 1]
-    return list(filter(None, templates)) or list(_guessed(group, varying, deadline))
+    known = list(filter(None, templates)) or list(_guessed(group, varying, deadline))
+    return known, set.union(*maps) if maps and len(set.union(*maps)) == len(maps[0]) else set()
 
 
 def _cells(group: Group, positions: np.ndarray) -> Iterator[Cell]:
@@ -113,29 +131,33 @@ def _note_open_events() -> None:
     sys.addaudithook(lambda event, arguments: _open_events.append(arguments[0]) if event == "open" else None)
 
 
-def _opened_by(loader: Loader, index: int) -> list[str]:
-    """A reader that is written in C shows nothing, but its path is usually a variable, or what a function gave."""
+def _opened_by(loader: Loader, index: int) -> tuple[list[str], set[MemoryMap]]:
+    """A reader that is written in C shows nothing, but its path is usually a variable, an argument or a result."""
 
     def note(frame: FrameType, event: str, result: Any) -> None:
         if event == "return":
-            is_the_read = frame.f_code.co_name == "__getitem__"
-            named.extend([result, *frame.f_locals.values()] if is_the_read else [result])
+            named.append(result)
+        if event == "call" or (event == "return" and frame.f_code.co_name == "__getitem__"):
+            named.extend(frame.f_locals.values())
 
     named: list[Any] = []
     _note_open_events()
     _open_events.clear()
     heartbeat(index)
-    with contextlib.suppress(Exception), loader.as_worker():
+    with contextlib.suppress(Exception), loader.as_worker(), readers_in_python():
         sys.setprofile(note)
         try:
             loader.fetch([index])
         finally:
             sys.setprofile(None)
+    whole = (one for one in named if isinstance(one, np.memmap) and isinstance(one.base, mmap.mmap))
+    maps = {MemoryMap(str(one.filename), one.dtype, one.offset, one.shape) for one in whole if one.flags.c_contiguous}
     opened, others = ([str(one) for one in ones if isinstance(one, (str, PurePath))] for ones in (_open_events, named))
     others = [text for text in dict.fromkeys(others) if os.sep in text and os.path.splitext(text)[1]]
     opened = [path for path in opened if not path.endswith((".py", ".pyc", ".so"))]
-    unseen = [path for path in others[: 2 * _MOST_PATHS] if path not in opened and not path.endswith(".py")]
-    return list({os.path.abspath(path): path for path in [*opened, *filter(os.path.isfile, unseen)]}.values())
+    unseen = [path for path in others if path not in opened and not path.endswith(".py")][: 2 * _MOST_PATHS]
+    paths = {os.path.abspath(path): path for path in [*opened, *filter(os.path.isfile, unseen)]}
+    return list(paths.values()), {one for one in maps if os.path.abspath(one.filename) in paths}
 
 
 def _template(paths: tuple[str, ...], texts: dict[Cell, list[str]]) -> Template | None:

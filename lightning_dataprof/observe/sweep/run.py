@@ -16,12 +16,13 @@ from ...words import error_text
 from ..child import Lost, can_seal, in_children
 from ..datasets import take
 from ..fields import Array, FieldPath
+from ..libraries import opens_only_its_list
 from ..loader import Loader
 from ..machine import Ranks
 from .entries import cost_of, look_at
 from .headers import look_at_files
-from .holders import Column, Group, as_list, groups_of, is_arrow
-from .paths import Template, learn_templates, paths_of
+from .holders import Column, Group, add_in_windows, as_list, groups_of, is_arrow
+from .paths import MemoryMap, Template, learn_files, paths_of
 from .tally import Fault, Tally
 
 Item = TypeVar("Item")
@@ -30,6 +31,7 @@ Result = TypeVar("Result")
 _COST_OF_A_FILE, _COST_OF_A_STAT, _COST_OF_A_GLANCE = 15_000, 3000, 1000
 _COST_OF_A_CHUNK, _WORTH_A_CHILD, _MAY_NOT_FINISH = 16_000_000, 50_000_000, 1_000_000_000
 _MOST_CHUNKS, _MOST_CHILDREN, _MOST_SUSPECTS, _MOST_STRONG = 20_000, 4, 48, 12
+_LONGEST_CHUNK = 2**18  # entries, each of which takes a few indices of memory
 _LEARNING_SHARE = 0.4  # of the time, at most
 _GRACE_SECONDS = 0.1  # for a chunk of files that is under way at the deadline
 
@@ -42,6 +44,7 @@ class Swept:
     count: int
     total: int
     are_files: bool = False
+    glanced_at: int = 0  # by a first pass: files for whether they are there and not empty, the rest for its lengths
 
     @property
     def entries(self) -> str:
@@ -53,6 +56,7 @@ class Sweep:
     swept: list[Swept] = field(default_factory=list)
     suspects: list[int] = field(default_factory=list)
     strong: int = 0  # of those, the first so many are worth waiting for
+    index_gaps: list[int] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
     columns: list[tuple[Group, Column]] = field(default_factory=list, repr=False)
     bad_files: dict[Fault, dict[int, str]] = field(default_factory=dict)  # by sample
@@ -86,17 +90,20 @@ class _Task:
         if self.total_cost < _MAY_NOT_FINISH or not (is_nested or self.swept.are_files):
             return [self]
         cost = _COST_OF_A_STAT if self.swept.are_files else _COST_OF_A_GLANCE
-        return [replace(self, swept=replace(self.swept), cost=cost, is_shallow=True), self]
+        return [replace(self, cost=cost, is_shallow=True), self]
 
     def chunks(self) -> list[tuple[_Task, range]]:
-        positions, size = range(len(self.group.outer)), max(_COST_OF_A_CHUNK // self.cost, 1)
+        positions, size = range(len(self.group.outer)), min(max(_COST_OF_A_CHUNK // self.cost, 1), _LONGEST_CHUNK)
         return [(self, positions[start : start + size]) for start in positions[::size][:_MOST_CHUNKS]]
 
 
 def of_all_ranks(shares: list[list[Swept]]) -> list[Swept]:
     if len({tuple((one.what, one.total) for one in share) for share in shares}) > 1:  # each has data of its own
         return shares[0]
-    return [replace(same[0], count=sum(one.count for one in same)) for same in zip(*shares)]
+    return [
+        replace(same[0], count=sum(one.count for one in same), glanced_at=sum(one.glanced_at for one in same))
+        for same in zip(*shares)
+    ]
 
 
 def sweep(loader: Loader, seconds: float, ranks: Ranks) -> Sweep:
@@ -105,16 +112,18 @@ def sweep(loader: Loader, seconds: float, ranks: Ranks) -> Sweep:
     deadline, groups = began + seconds, list[Group]()
     try:
         groups += itertools.takewhile(lambda _: time.monotonic() < deadline, groups_of(loader.parts))
+        file_tasks = _learn(loader, groups, began + _LEARNING_SHARE * seconds)
         found.columns = [(group, column) for group in groups for column in group.columns]
         tasks = [_Task(*one, Swept(one[1].name, 0, len(one[0].outer)), _cost(one[1])) for one in found.columns]
-        tasks += _file_tasks(loader, groups, began + _LEARNING_SHARE * seconds)
+        tasks += file_tasks
         found.swept = [task.swept for task in tasks if task.group.dataset is not None]
         passes = sorted((one for task in tasks for one in task.with_a_first_pass()), key=lambda task: task.total_cost)
         for _, alike in itertools.groupby(passes, lambda task: task.may_wait):
             _run(list(alike), found, deadline, ranks)
     except Exception as error:
         found.own_fault = error_text(error)
-    strong = list(itertools.chain(*(group.gaps for group in groups), found.tally.strong_suspects()))[:_MOST_STRONG]
+    found.index_gaps = [index for group in groups for index in group.gaps]
+    strong = list(itertools.chain(found.index_gaps, found.tally.strong_suspects()))[:_MOST_STRONG]
     others = itertools.chain(found.tally.weak_suspects(), found.tally.strong_suspects())
     found.suspects, found.strong = list(dict.fromkeys([*strong, *others]))[:_MOST_SUSPECTS], len(set(strong))
     return found
@@ -125,16 +134,21 @@ def _cost(column: Column) -> int:
     return max(first.size, 1) if isinstance(first, np.ndarray) else cost_of(as_list(first)[0])
 
 
-def _file_tasks(loader: Loader, groups: list[Group], deadline: float) -> list[_Task]:
+def _learn(loader: Loader, groups: list[Group], deadline: float) -> list[_Task]:
+    """Returns the tasks for files, and adds to the groups the memory maps that their reads open."""
+
+    def learn(group: Group) -> tuple[list[Template], set[MemoryMap]]:
+        return learn_files(loader, group, deadline)
+
     may_open_files = [one for one in groups if not isinstance(one.dataset, (TensorDataset, *Array, type(None)))]
+    to_read = [group for group in may_open_files if not opens_only_its_list(group.dataset)]
+    learned = dict(_each(learn, [group for group in may_open_files if group not in to_read], deadline, count=0))
+    learned |= _each(learn, to_read, deadline, count=1)
+    learned |= _each(learn, [group for group in to_read if group not in learned], deadline, count=0)
     tasks, known = [], set()
-
-    def learn(group: Group) -> list[Template]:
-        return learn_templates(loader, group, deadline)
-
-    learned = list(_each(learn, may_open_files, deadline, count=1))
-    learned += _each(learn, may_open_files[len(learned) :], deadline, count=0)  # if a read has had to be stopped
-    for group, templates in learned:
+    for group, (templates, maps) in learned.items():
+        for mapped in (one for one in maps if one.shape[0] >= len(group.dataset)):
+            groups += add_in_windows(group, mapped.filename, mapped.opened())
         for template in templates:
             example = paths_of(template, group, range(1))[0]
             if (example, int(group.outer[0])) not in known:  # a wrapper and what it wraps both lead to it
@@ -158,7 +172,10 @@ def _run(tasks: list[_Task], found: Sweep, deadline: float, ranks: Ranks) -> Non
     worth = sum(task.total_cost for task in tasks) // _WORTH_A_CHILD + 1
     children = min(ranks.cores, _MOST_CHILDREN, worth) if tasks[0].may_wait else 0
     for (task, positions), (tally, count) in _each(look, chunks, deadline, children, only_reads=True):
-        task.swept.count += count
+        if task.is_shallow:
+            task.swept.glanced_at += count
+        else:
+            task.swept.count += count
         found.tally.merge(tally)
         if not isinstance(task.source, Column) and tally.faults:
             paths = dict(zip(take(task.group.outer, positions).tolist(), paths_of(task.source, task.group, positions)))
