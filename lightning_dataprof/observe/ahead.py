@@ -143,6 +143,8 @@ def _read(loader: Loader, deadline: float, ranks: Ranks, most: int | None, spari
     detailed |= set(mine[:DETAILED] if ranks.size > 1 else ())
     scan = _read_samples(loader, mine, detailed, readers, deadline, swept.strong and _BEFORE_SUSPECTS + swept.strong)
     scan.sweep = swept
+    for sample in scan.samples:
+        sample.file = sample.file or (swept.file_of(sample.index) if sample.failure else "")
     if scan.stopped_by is None and len(plan[:most]) < len(loader.reachable):
         scan.stopped_by = _gap(loader, Why.NO_TIME)
     if scan.obstacle is None:

@@ -51,10 +51,10 @@ class OnTheHost(TorchFunctionMode):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name in ("cuda", "pin_memory") or (name == "cpu" and args[0].is_meta):
             return args[0]
-        if name in ("to", "type_as") and isinstance(args[0], torch.Tensor):
-            dtypes = (getattr(one, "dtype", one) for one in (*args[1:], *kwargs.values()))
-            dtype = next((one for one in dtypes if isinstance(one, torch.dtype)), args[0].dtype)
-            return args[0].to(dtype, copy=kwargs.get("copy", False))
+        if name == "type_as":
+            return args[0].to(args[1].dtype)
+        if name == "to" and len(args) > 1 and isinstance(args[1], (torch.Tensor, torch.device, str, int)):
+            args = (args[0], args[1].dtype if isinstance(args[1], torch.Tensor) else _HOST, *args[2:])
         if kwargs.get("device") is not None:
             kwargs["device"] = _HOST
         return func(*args, **kwargs)
@@ -116,7 +116,7 @@ class _Mixing(TorchDispatchMode):
                 raise TypeError
             result = func(*_mapped(_as_meta, args), **_mapped(_as_meta, kwargs))
         except Exception:
-            result = self._on_zeros(func, args, kwargs)
+            return self._on_zeros(func, args, kwargs)
         if key is not None:
             _results[key] = _mapped(without_values, result)
         return result
@@ -142,6 +142,8 @@ class _Mixing(TorchDispatchMode):
             result = func(*_mapped(zeros, args), **real)
         except (NotImplementedError, torch.linalg.LinAlgError) as error:  # which the zeros or the host are to blame for
             raise NeedsValues from error
+        if func is _aten._pack_padded_sequence.default:  # its second result comes from the lengths alone
+            return without_values(result[0]), result[1]
         return args[0] if func._schema.is_mutable else _mapped(without_values, result)
 
 

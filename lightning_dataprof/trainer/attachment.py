@@ -225,7 +225,7 @@ class Attachment:
         trainer, hooks_between = self.trainer, [*hooks.start_hooks("val"), hooks.hook_name("train", "epoch_end")]
         if "val" in self._inspected or not hooks.will_request(trainer, "val") or self._user_wrote(hooks_between):
             return
-        if not hooks.reloads_loaders(trainer):
+        if not hooks.reloads_loaders(trainer) and hooks.lasts_until_validation(trainer):
             returned = foreseen(self._requests["val"], hooks.source_of(trainer, "val"))
             self.inspection.look_ahead_of_its_request(loaders_in("val", returned, trainer))
 

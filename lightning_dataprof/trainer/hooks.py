@@ -254,6 +254,12 @@ def reloads_loaders(trainer: Trainer) -> bool:
     return bool(getattr(trainer, "reload_dataloaders_every_n_epochs", 0))
 
 
+def lasts_until_validation(trainer: Trainer) -> bool:
+    """As far as its limits tell. One in steps does not."""
+    every, epochs = trainer.check_val_every_n_epoch or 1, trainer.max_epochs
+    return trainer.max_steps < 0 and (epochs in (None, -1) or (epochs or 0) // every > trainer.current_epoch // every)
+
+
 def overfits(trainer: Trainer) -> bool:
     return bool(getattr(trainer, "overfit_batches", 0))
 

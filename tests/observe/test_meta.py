@@ -45,12 +45,17 @@ def with_a_buffer(net, batch):
     return F.cross_entropy(total, batch[1])
 
 
+def with_casts(net, batch):
+    scores = net(batch[0].to("cuda", memory_format=torch.channels_last))
+    return F.cross_entropy(scores, batch[1].to(scores).to(int))
+
+
 def with_autocast(net, batch):
     with torch.autocast("cpu"):
         return F.cross_entropy(net(batch[0] @ torch.eye(16)), batch[1])
 
 
-@pytest.mark.parametrize("step", [with_logging, with_a_mask, with_a_buffer, with_autocast])
+@pytest.mark.parametrize("step", [with_logging, with_a_mask, with_a_buffer, with_casts, with_autocast])
 def test_usual_steps_are_followed_to_their_loss(step, either_platform):
     labels = [0, 1, 2] * 16
     healthy = check(DataLoader(Pairs(X[:48]), 8, shuffle=True), Model(step=step))
@@ -71,7 +76,8 @@ def test_packed_sequences_keep_their_real_lengths():
         return pad_sequence(rows, batch_first=True), torch.tensor(list(map(len, rows)))
 
     loader = DataLoader([torch.arange(2 + i % 3) for i in range(24)], 8, collate_fn=collate)
-    assert not alarms(check(loader, Model(nn.ModuleList([nn.Embedding(5, 2), nn.GRU(2, 2)]), step=step)))
+    report = check(loader, Model(nn.ModuleList([nn.Embedding(5, 2), nn.GRU(2, 2)]), step=step))
+    assert not alarms(report) and not report.not_checked
 
 
 def test_a_step_that_needs_values_falls_back_on_a_small_real_batch(monkeypatch):

@@ -151,6 +151,13 @@ def test_a_token_file_that_each_read_opens():
     )
 
 
+def test_records_that_refer_to_all_records_take_no_longer():
+    records = [Entry("a", label) for label in labels()]
+    for record in records:
+        record.name = records
+    assert ODD in swept(Holds(N, records=records)).suspects
+
+
 def test_what_the_sampler_leaves_out_is_not_nominated():
     found = sweep(Loader.of(DataLoader(Holds(N, y=labels()), sampler=range(ODD))), 30, ALONE)
     assert max(found.suspects) < ODD
@@ -276,6 +283,30 @@ def test_a_bad_val_file_stops_the_run_before_its_first_step(every):
     assert run.global_step == 0 and "Swept 20,000 files and 2 whole columns" in str(callback.report)
     callback.report.save("report.json")
     assert Report.load("report.json").swept == callback.report.swept
+
+
+def test_val_that_the_run_never_comes_to_does_not_stop_it():
+    run = trainer(profiler(), num_sanity_val_steps=0, check_val_every_n_epoch=5)
+    run.fit(Model(), DataLoader(TensorDataset(tensors(), torch.arange(48) % 3), 8), with_one_bad_file("missing"))
+    assert run.global_step == 6
+
+
+def test_a_file_that_a_reader_in_c_cannot_decode_is_named():
+    written("data/{0}.png", DAMAGE["a web page"])
+    dataset = Holds(
+        FILES * 9, lambda self, i: cv2.imread(f"data/{self.ids[i]}.png").shape, ids=np.arange(FILES * 9) % BAD
+    )
+    dataset.ids[4000] = BAD
+    only(check(dataset, budget=3), "sample 4000 (data/345.png)")
+
+
+def test_offsets_are_not_taken_for_tokens():
+    def window(self, i):
+        return torch.randint(50, (8,))
+
+    model, dataset = Model(nn.Embedding(50, 2), step=lambda net, x: net(x).sum()), Holds(N, window, at=np.arange(N + 1))
+    trainer(callback := profiler(), max_steps=1).fit(model, DataLoader(dataset, 8, True))
+    assert not alarms(callback.report)
 
 
 def test_a_gap_in_the_index_of_a_table_is_named():

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import itertools
+import operator
 import os
 from collections import Counter
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,21 +20,36 @@ from .holders import as_list, is_arrow
 from .tally import Tally
 
 _DEEPEST, _MOST_KEYS = 5, 32
+_SHARED = 4096  # entries; a field that is longer, and the same in two records, belongs to neither
 _LONGEST_RECORD = 8  # a tuple of one length up to this has fields; a longer one is a sequence
 _COST_OF_AN_OBJECT = 60  # in elements of an array
+_MOST_OBJECTS, _LARGEST_ARRAY = 2**22, 2**22  # in a chunk, whose cost is judged by one entry only; and elements
 
 
 def cost_of(entry: Any, depth: int = 0) -> int:
     """About how long one entry takes, in the time for one element of an array."""
     if isinstance(entry, (np.ndarray, torch.Tensor)):
         return int(np.prod(entry.shape)) + _COST_OF_AN_OBJECT * 20
-    parts = list(entry.values()) if isinstance(entry, dict) else entry if isinstance(entry, (list, tuple)) else []
-    few = parts[:_LONGEST_RECORD] if depth < _DEEPEST else []
+    if depth and _is_long(entry):  # which may be shared
+        return _COST_OF_AN_OBJECT * _LONGEST_RECORD
+    record = vars(entry) if _is_a_record(entry) else entry
+    parts = record.values() if isinstance(record, dict) else record if isinstance(record, (list, tuple)) else []
+    few = list(itertools.islice(parts, _LONGEST_RECORD if depth < _DEEPEST - 1 else 0))
     return _COST_OF_AN_OBJECT + sum(cost_of(part, depth + 1) for part in few) * len(parts) // max(len(few), 1)
 
 
+def _is_long(entry: Any) -> bool:
+    return isinstance(entry, (list, tuple, dict, np.ndarray, torch.Tensor)) and operator.length_hint(entry) > _SHARED
+
+
+def _is_a_record(entry: Any) -> bool:
+    is_data = not (callable(entry) or isinstance(entry, (os.PathLike, enum.Enum, ModuleType, Image.Image)))
+    return is_data and not isinstance(entry, (dict, list, tuple)) and isinstance(getattr(entry, "__dict__", None), dict)
+
+
 def look_at(tally: Tally, topic: str, entries: Any, owners: np.ndarray, depth: int = 0) -> None:
-    if depth > _DEEPEST or not len(entries):
+    tally.objects_met += len(entries) if isinstance(entries, list) else 0
+    if depth > _DEEPEST or not len(entries) or tally.objects_met > _MOST_OBJECTS:
         return
     if isinstance(entries, np.ndarray):
         tally.numbers(topic, entries, owners)
@@ -49,6 +67,8 @@ def look_at(tally: Tally, topic: str, entries: Any, owners: np.ndarray, depth: i
 
 def _of_one_type(tally: Tally, topic: str, entries: list[Any], owners: np.ndarray, depth: int) -> None:
     first = entries[0]
+    if depth and len(entries) > 1 and first is entries[-1] and _is_long(first):  # all refer to one large thing
+        return
     if isinstance(first, (int, float, np.number)):
         with contextlib.suppress(OverflowError):
             tally.numbers(topic, np.fromiter(entries, np.asarray(first).dtype, len(entries)), owners)
@@ -62,7 +82,7 @@ def _of_one_type(tally: Tally, topic: str, entries: list[Any], owners: np.ndarra
     elif isinstance(first, Image.Image):
         tally.kinds(f"{topic} (mode)", [image.mode for image in entries], owners)
         tally.numbers(f"{topic} (size)", np.array([image.size for image in entries]), owners)
-    elif isinstance(first, dict) or (hasattr(first, "__dict__") and not isinstance(first, os.PathLike)):
+    elif isinstance(first, dict) or _is_a_record(first):
         records = entries if isinstance(first, dict) else list(map(vars, entries))
         _lengths(tally, topic, records, owners)
         for key in itertools.islice(records[0], _MOST_KEYS):
@@ -87,7 +107,7 @@ def _sequences(tally: Tally, topic: str, entries: list[Any], owners: np.ndarray,
             owners[~are_whole],
             lengths[~are_whole],
         )
-    if not tally.is_shallow:
+    if not tally.is_shallow and lengths.sum() <= _MOST_OBJECTS:
         look_at(tally, f"{topic}[*]", _flattened(entries, int(lengths.sum())), owners.repeat(lengths), depth + 1)
 
 
@@ -105,7 +125,7 @@ def _arrays(tally: Tally, topic: str, entries: list[Any], owners: np.ndarray) ->
     tally.kinds(f"{topic} (dtype)", [(str(one.dtype), one.ndim) for one in entries], owners)
     _shapes(tally, topic, [tuple(one.shape) for one in entries], owners)
     arrays = list(map(as_array, entries)) if not (tally.is_shallow or "uint8" in str(entries[0].dtype)) else []
-    if arrays and all(array is not None for array in arrays):
+    if arrays and all(array is not None and array.size <= _LARGEST_ARRAY for array in arrays):
         flat = [np.ravel(array) for array in arrays]  # type: ignore[arg-type]
         tally.numbers(topic, np.concatenate(flat), owners.repeat(list(map(len, flat))))
 

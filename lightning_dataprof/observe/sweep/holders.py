@@ -65,6 +65,13 @@ def is_arrow(thing: object) -> bool:
     return library_of(thing) == "pyarrow"
 
 
+def positions_of(indices: Indices, index: int) -> list[int]:
+    """The first, or none."""
+    if isinstance(indices, range):
+        return [indices.index(index)] if index in indices else []
+    return np.flatnonzero(indices == index)[:1].tolist()
+
+
 def _picked(indices: Indices, positions: Indices) -> Indices:
     return indices[positions.start : positions.stop] if isinstance(positions, range) else take(indices, positions)
 

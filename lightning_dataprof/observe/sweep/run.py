@@ -21,7 +21,7 @@ from ..loader import Loader
 from ..machine import Ranks
 from .entries import cost_of, look_at
 from .headers import look_at_files
-from .holders import Column, Group, add_in_windows, as_list, groups_of, is_arrow
+from .holders import Column, Group, add_in_windows, as_list, groups_of, is_arrow, positions_of
 from .paths import MemoryMap, Template, learn_files, paths_of
 from .tally import Fault, Tally
 
@@ -61,7 +61,15 @@ class Sweep:
     columns: list[tuple[Group, Column]] = field(default_factory=list, repr=False)
     bad_files: dict[Fault, dict[int, str]] = field(default_factory=dict)  # by sample
     links: dict[FieldPath, tuple[str, bool] | None] = field(default_factory=dict)  # of links.py
+    templates: list[tuple[Group, Template]] = field(default_factory=list, repr=False)
     own_fault: str = ""
+
+    def file_of(self, index: int) -> str:
+        """The first that a sample opens, by what was learned of other samples."""
+        for group, template in self.templates:
+            if at := positions_of(group.outer, index):
+                return paths_of(template, group, np.array(at))[0]
+        return ""
 
 
 @dataclass(eq=False)
@@ -116,6 +124,7 @@ def sweep(loader: Loader, seconds: float, ranks: Ranks) -> Sweep:
         found.columns = [(group, column) for group in groups for column in group.columns]
         tasks = [_Task(*one, Swept(one[1].name, 0, len(one[0].outer)), _cost(one[1])) for one in found.columns]
         tasks += file_tasks
+        found.templates = [(task.group, task.source) for task in tasks if not isinstance(task.source, Column)]
         found.swept = [task.swept for task in tasks if task.group.dataset is not None]
         passes = sorted((one for task in tasks for one in task.with_a_first_pass()), key=lambda task: task.total_cost)
         for _, alike in itertools.groupby(passes, lambda task: task.may_wait):

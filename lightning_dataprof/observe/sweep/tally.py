@@ -30,6 +30,7 @@ class Tally:
     """Samples are known by the loader's index, and a topic is a column or something about it, such as its lengths."""
 
     is_shallow: bool = False  # only whether files are there, and only the lengths of what is nested
+    objects_met: int = 0
     extremes: dict[tuple[str, int], tuple[float, int]] = field(default_factory=dict)  # by topic and sign
     counts: defaultdict[str, Counter[Hashable]] = field(default_factory=lambda: defaultdict(Counter))
     examples: dict[tuple[str, Hashable], int] = field(default_factory=dict)
