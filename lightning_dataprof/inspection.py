@@ -408,7 +408,5 @@ class Inspection:
         enter_scan(self.report, scan)
         self.judge_and_log(in_flight(loader, self.report.memory[loader.key], self.ranks))
         self.log.set_gaps(loader.name, gaps_of(scan))
-        if scan.sweep.own_fault:
-            self.log.own_fault(f"sweeping what the {loader.name} dataset holds", scan.sweep.own_fault)
         if fault := next((sample.own_fault for sample in scan.samples if sample.own_fault), ""):
             self.log.own_fault(f"tracing {loader.name} samples", fault)

@@ -21,6 +21,7 @@ class Says(enum.Enum):
         r"|no NVIDIA driver|process group has not been initialized|deterministic implementation|require.* grad"
         r"|unsafe to autocast|Could not run 'aten::|not currently implemented for the MPS"
     )
+    ABOUT_META_TENSORS = r"(?i)\bmeta\b|incompatible tensor type"
     DEVICE_HAS_FAILED = r"CUDA error"
     NEEDS_GRADIENTS = r"does not require grad|doesn't require grad"
     WRONG_ARITY = r"positional argument|values to unpack|keyword argument|as named arguments"

@@ -14,11 +14,14 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .operations import RECURRENT
+
 _aten = torch.ops.aten
 _HOST, _META = torch.device("cpu"), torch.device("meta")
 _GIVE_VALUES = {"numpy", "tolist", "__array__", "item"}
 _BY_VALUE = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _NEED_ONE_DTYPE = {_aten.convolution, _aten.addmm, _aten.mm, _aten.bmm}  # which their meta kernels do not check
+_OF_A_REAL_KERNEL = "_dataprof_of_a_real_kernel"
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -60,17 +63,22 @@ class OnTheHost(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-class _WithoutAutocast(TorchFunctionMode):
-    """Autocast would cast what is real and not what is meta. Also ends the step where it asks Python for values."""
+class _AboveTheKernels(TorchFunctionMode):
+    """Sees to what happens before an operation comes to `_Mixing`."""
 
     def __init__(self, mixing: _Mixing) -> None:
         super().__init__()
         self.mixing = mixing
 
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if getattr(func, "__name__", "") in _GIVE_VALUES and self.mixing.is_unknown(args[0]):
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in _GIVE_VALUES and self.mixing.is_unknown(args[0]):
             raise NeedsValues
+        if name == "__set__" and getattr(args[1], "is_meta", False) and not args[0].is_meta:  # buffer.data = ...
+            return self.mixing.overwrite(args[0])
+        if name in RECURRENT:  # which compare the devices of their arguments themselves
+            args = _mapped(lambda one: _as_meta(one) if one.is_floating_point() else one, args)
+        # Autocast would cast what is real, and not what is meta.
         if not (torch.is_autocast_enabled("cpu") and any(one.is_meta for one in _tensors_in((args, kwargs)))):
             return func(*args, **kwargs)
         args, kwargs = _mapped(lambda one: one.float() if one.dtype in _HALVES else one, (args, kwargs))
@@ -89,6 +97,9 @@ class _Mixing(TorchDispatchMode):
     def is_unknown(self, tensor: torch.Tensor) -> bool:
         return tensor.is_meta or (bool(self._overwritten) and _storage(tensor) in self._overwritten)
 
+    def overwrite(self, tensor: torch.Tensor) -> None:
+        self._overwritten[_storage(tensor)] = tensor
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         tensors = _tensors_in((args, kwargs))
@@ -98,7 +109,7 @@ class _Mixing(TorchDispatchMode):
             kwargs["device"] = _META
         writes = func._schema.is_mutable and not tensors[0].is_meta
         if writes:
-            self._overwritten[_storage(tensors[0])] = tensors[0]
+            self.overwrite(tensors[0])
         result = self._on_meta(func, args, kwargs, tensors)
         return args[0] if writes and isinstance(result, torch.Tensor) else result
 
@@ -142,9 +153,17 @@ class _Mixing(TorchDispatchMode):
             result = func(*_mapped(zeros, args), **real)
         except (NotImplementedError, torch.linalg.LinAlgError) as error:  # which the zeros or the host are to blame for
             raise NeedsValues from error
+        except Exception as error:
+            vars(error)[_OF_A_REAL_KERNEL] = True
+            raise
         if func is _aten._pack_padded_sequence.default:  # its second result comes from the lengths alone
             return without_values(result[0]), result[1]
         return args[0] if func._schema.is_mutable else _mapped(without_values, result)
+
+
+def is_of_a_real_kernel(error: BaseException) -> bool:
+    """Any other error in a step on meta tensors may be their doing."""
+    return _OF_A_REAL_KERNEL in vars(error)
 
 
 def _as_meta(tensor: torch.Tensor) -> torch.Tensor:
@@ -161,5 +180,5 @@ def _layout(tensor: torch.Tensor) -> object:
 
 @contextlib.contextmanager
 def mixing_with_meta() -> Iterator[None]:
-    with _Mixing() as mixing, _WithoutAutocast(mixing):
+    with _Mixing() as mixing, _AboveTheKernels(mixing):
         yield

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from .copies import shared_by_a_copy
+from .fields import leaf_bytes
 from .meta import OnTheHost, mixing_with_meta, without_values
 from .objects import walk
 
@@ -34,7 +35,7 @@ def _slots(model: nn.Module) -> Iterator[tuple[dict[str, Any], str, Any]]:
 
 
 def weight_bytes(model: nn.Module) -> int:
-    return sum({id(item): item.nbytes for *_, item in _slots(model) if isinstance(item, torch.Tensor)}.values())
+    return sum({id(item): leaf_bytes(item) for *_, item in _slots(model) if isinstance(item, torch.Tensor)}.values())
 
 
 def is_on_the_host(model: nn.Module) -> bool:
@@ -52,7 +53,8 @@ def stand_in_for(model: nn.Module, with_values: bool, forked: bool) -> Callable[
         if isinstance(item, torch.device):
             return torch.device("cpu")
         is_weight = isinstance(item, nn.Parameter)
-        if not (with_values or (not is_weight and item.numel() <= _SMALL_BUFFER)):
+        keeps_values = item.layout is not torch.strided or (not is_weight and item.numel() <= _SMALL_BUFFER)
+        if not (with_values or keeps_values):
             tensor = without_values(item)
         elif forked and item.is_cpu:
             return item

@@ -22,7 +22,7 @@ from .fields import TooComplex, count_samples
 from .loader import Loader, Venue
 from .machine import cores
 from .messages import Says
-from .meta import NeedsValues
+from .meta import NeedsValues, is_of_a_real_kernel
 from .model import BatchKind, ModelStep, ModelStepFailure, ModelStepRecorder, ModelStepSeen
 from .scan import Scan
 from .stack import raised_by_lightning
@@ -284,16 +284,18 @@ def _attempt_with_control(run: _Run, trial: Trial) -> _Outcome:
         return _Outcome(unfinished.seen if seen is None else None, needs_values=True)
     except _NoBatch as missing:
         return _Outcome(seen if trial.control is None else None, str(missing))
-    if error is not None and not run.with_values and not (trial.control or trial.transferred or _is_sure(seen)):
+    if error is not None and not run.with_values and not _is_sure(trial, seen, error):
         return _Outcome(None, needs_values=True)
     if error is not None and seen.failure is not None and (raised_by_lightning(error) or not seen.failure.about_data):
         return _Outcome(None, f"the step does not work outside the run ({seen.failure.text})")
     return _Outcome(seen)
 
 
-def _is_sure(seen: ModelStepSeen) -> bool:
-    """With no control to show that the step works on meta tensors at all, only an operation's own refusal counts."""
-    return seen.failed_on_a_limit or (seen.failure is not None and seen.failure.operation is not None)
+def _is_sure(trial: Trial, seen: ModelStepSeen, error: Exception) -> bool:
+    """Whether a failure on meta tensors would also come with real ones."""
+    has_a_witness = trial.control is not None or trial.transferred  # another batch passes, or the run has failed too
+    is_plausible = has_a_witness and not Says.ABOUT_META_TENSORS.fits(str(error))
+    return seen.failed_on_a_limit or is_of_a_real_kernel(error) or is_plausible
 
 
 class _NoBatch(Exception):

@@ -58,6 +58,11 @@ def gaps_of(scan: Scan) -> Iterator[Gap]:
     if unfinished := [one for one in scan.sweep.swept if one.count < one.total and not scan.is_whole]:
         first, more = unfinished[0], f", and {len(unfinished) - 1} more like it" if len(unfinished) > 1 else ""
         yield loader.gap(f"{first.total - first.count:,} of {first.total:,} {name} {first.entries}{more}", Why.NO_TIME)
+    if scan.sweep.passed_over and not scan.is_whole:
+        what, error = next(iter(scan.sweep.passed_over.items()))
+        yield loader.gap(
+            f"the sweep of the {name} dataset", Why.OUT_OF_SIGHT, f"{what} cannot be looked through ({error})"
+        )
     has_own_files = len({sample.file for sample in scan.good if sample.file}) > len(scan.good) / 2
     if has_own_files and not (scan.is_whole or loader.stream or any(one.are_files for one in scan.sweep.swept)):
         yield loader.gap(f"the files of the other {name} samples", Why.OUT_OF_SIGHT, "their paths were not learned")

@@ -42,6 +42,8 @@ def worker_ended_by(number):
         (Says.INPUT_TOO_SMALL, lambda: nn.MaxPool2d(4)(torch.ones(1, 1, 2, 2))),
         (Says.NOT_ABOUT_DATA, lambda: torch.empty(2**50)),
         (Says.NOT_ABOUT_DATA, lambda: torch.distributed.barrier()),
+        (Says.ABOUT_META_TENSORS, lambda: torch.ones(1, device="meta").numpy()),
+        (Says.ABOUT_META_TENSORS, lambda: setattr(torch.ones(1), "data", torch.ones(1, device="meta"))),
         (Says.WORKER_WAS_SIGNALLED, worker_ended_by(signal.SIGKILL)),
         (Says.OUT_OF_SHARED_MEMORY, lambda: Path("/dev/full").write_text("x")),
     ],

@@ -63,8 +63,30 @@ def test_usual_steps_are_followed_to_their_loss(step, either_platform):
     only(check(DataLoader(Pairs(X, targets=[*labels, 3]), 7, shuffle=True), Model(step=step)), "label 3")
 
 
+class Recurrent(nn.Module):
+    """Also keeps a running mean by hand, and a sparse buffer."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.layer = kind(16, 3, batch_first=True)
+        self.register_buffer("centre", torch.zeros(3))
+        self.register_buffer("graph", torch.eye(3).to_sparse())
+
+    def forward(self, x):
+        last = self.layer(x[:, 0])[0][:, -1]
+        self.centre.data = 0.9 * self.centre.data + 0.1 * last.mean(0).detach()
+        return last - self.centre
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_recurrent_layers_and_odd_buffers(kind):
+    report = check(DataLoader(Pairs(X), 8), Model(Recurrent(kind)))
+    assert not alarms(report) and not report.not_checked
+
+
 def test_a_dtype_that_meta_kernels_let_through():
-    only(check(DataLoader(Pairs(X.double()), 7), Model()), "dtype-mismatch")
+    model = Model(nn.Sequential(nn.Flatten(), nn.Linear(768, 3)))
+    only(check(DataLoader(Pairs(X.double()), 7), model), "dtype-mismatch")
 
 
 def test_packed_sequences_keep_their_real_lengths():

@@ -3,6 +3,7 @@
 import io
 import os
 import time
+import tracemalloc
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,7 +45,7 @@ class Holds(Dataset):
 
 def swept(dataset, seconds=30):
     found = sweep(Loader.of(dataset), seconds, ALONE)
-    assert not found.own_fault
+    assert not found.passed_over
     return found
 
 
@@ -156,6 +157,35 @@ def test_records_that_refer_to_all_records_take_no_longer():
     for record in records:
         record.name = records
     assert ODD in swept(Holds(N, records=records)).suspects
+
+
+class OwnList(list):
+    def __getitem__(self, index):
+        raise SystemExit
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.zeros(N).to(torch.float8_e4m3fn),
+        lambda: np.full(N, 2**63 + 1, np.uint64),
+        lambda: [np.timedelta64(1, "s")] * N,
+        lambda: OwnList([0] * N),
+    ],
+)
+def test_a_column_that_cannot_be_looked_through_costs_only_itself(make):
+    found = sweep(Loader.of(Holds(N, odd=make(), y=labels())), 30, ALONE)
+    assert ODD in found.suspects and [one.what for one in found.swept] == ["Holds.y"]
+
+
+def test_many_long_arrays_are_not_joined():
+    recording = np.ones(500_000, np.float32)
+    dataset = Holds(300, clips=[recording[:9], *(recording[start:] for start in range(298)), recording[:9]])
+    tracemalloc.start()
+    swept(dataset)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2**25
 
 
 def test_what_the_sampler_leaves_out_is_not_nominated():

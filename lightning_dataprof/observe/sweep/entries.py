@@ -23,7 +23,7 @@ _DEEPEST, _MOST_KEYS = 5, 32
 _SHARED = 4096  # entries; a field that is longer, and the same in two records, belongs to neither
 _LONGEST_RECORD = 8  # a tuple of one length up to this has fields; a longer one is a sequence
 _COST_OF_AN_OBJECT = 60  # in elements of an array
-_MOST_OBJECTS, _LARGEST_ARRAY = 2**22, 2**22  # in a chunk, whose cost is judged by one entry only; and elements
+_MOST_OBJECTS, _LARGEST_JOINED = 2**22, 2**20  # in a chunk, whose cost is judged by a few entries; and elements
 
 
 def cost_of(entry: Any, depth: int = 0) -> int:
@@ -124,10 +124,14 @@ def _arrays(tally: Tally, topic: str, entries: list[Any], owners: np.ndarray) ->
         return
     tally.kinds(f"{topic} (dtype)", [(str(one.dtype), one.ndim) for one in entries], owners)
     _shapes(tally, topic, [tuple(one.shape) for one in entries], owners)
-    arrays = list(map(as_array, entries)) if not (tally.is_shallow or "uint8" in str(entries[0].dtype)) else []
-    if arrays and all(array is not None and array.size <= _LARGEST_ARRAY for array in arrays):
-        flat = [np.ravel(array) for array in arrays]  # type: ignore[arg-type]
-        tally.numbers(topic, np.concatenate(flat), owners.repeat(list(map(len, flat))))
+    if tally.is_shallow or "uint8" in str(entries[0].dtype):
+        return
+    arrays = [np.zeros(0) if array is None else array for array in map(as_array, entries)]
+    sizes = [array.size for array in arrays]
+    if sum(sizes) <= _LARGEST_JOINED:
+        return tally.numbers(topic, np.concatenate(arrays, axis=None), owners.repeat(sizes))
+    for position, array in enumerate(arrays):
+        tally.numbers(topic, array[None], owners[position : position + 1])
 
 
 def _shapes(tally: Tally, topic: str, shapes: list[tuple[int, ...]], owners: np.ndarray) -> None:

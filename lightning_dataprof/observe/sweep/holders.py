@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from ..objects import LONG, is_trainer, library_of
 from ..values import as_array
 
 _DEEPEST, _MOST_COLUMNS, _MOST_MEMBERS = 4, 256, 64
+_LARGEST_REST = 2**20  # elements past the start of the last window; more are no part of it
 _ENTRIES_TRIED = 32  # to tell whether a column holds indices or keys of another
 _LARGEST_FROM_A_DEVICE = 2**24  # whole numbers; a child cannot use the device, so they are fetched beforehand
 
@@ -90,7 +93,7 @@ def _taken(held: Any, rows: Indices) -> Any:
 
 def groups_of(parts: list[Part], depth: int = 0) -> Iterator[Group]:
     for part in parts:
-        with contextlib.suppress(TypeError, NotImplementedError):  # it has no length
+        if hasattr(part.dataset, "__len__"):
             yield from _groups_in(part, len(part.dataset), depth)
 
 
@@ -141,6 +144,8 @@ def _held_by(node: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple
         )
     elif library == "pyarrow":
         yield from [(name, node)] if hasattr(node, "null_count") else ()
+    elif isinstance(node, (list, tuple, dict)) and isinstance(type(node).__getitem__, FunctionType):
+        return  # reading it would run the user's code
     elif isinstance(node, (list, tuple, dict)) and len(node) > LONG:
         yield name, node
     elif isinstance(node, (list, tuple, dict)):
@@ -170,7 +175,9 @@ def _keys_in(column: Column, count: int) -> list[Any]:
     """A few of its entries, if they are whole numbers or texts that hardly repeat."""
     if getattr(column.held, "ndim", 1) != 1:
         return []
-    keys = as_list(column.entries(np.unique(np.linspace(0, count - 1, _ENTRIES_TRIED).astype(np.int64))))
+    keys: list[Any] = [None]
+    with contextlib.suppress(Exception):  # the sweep of that column will say so
+        keys = as_list(column.entries(np.unique(np.linspace(0, count - 1, _ENTRIES_TRIED).astype(np.int64))))
     are_keys = all(isinstance(key, (int, np.integer, str)) for key in keys)
     return keys if are_keys and len(set(keys)) == len(keys) else []
 
@@ -197,7 +204,7 @@ def add_in_windows(group: Group, name: str, array: Any) -> Iterator[Group]:
     windows = array[: stride * count].reshape(count, stride, *array.shape[1:]) if stride > 1 else array[:count]
     group.columns.append(Column(name, windows, group.rows, is_in_windows=len(array) > count))
     rest, last = array[stride * count :], np.flatnonzero(as_indices(group.rows[-LONG:]) == count - 1)
-    if len(rest) and len(last):
+    if 0 < math.prod(rest.shape) <= _LARGEST_REST and len(last):
         yield Group(None, take(group.outer[-LONG:], last[:1]), range(1), [Column(name, rest[None], range(1))])
 
 

@@ -99,17 +99,17 @@ def learn_files(loader: Loader, group: Group, deadline: float) -> tuple[list[Tem
 
 
 def _cells(group: Group, positions: np.ndarray) -> Iterator[Cell]:
-    firsts = [(None, 0)] + [
-        (number, as_list(column.entries(positions[:1]))[0])
-        for number, column in enumerate(group.columns[:_MOST_CELLS])
-        if getattr(column.held, "ndim", 1) == 1 or str(column.held.dtype) == "object"
-    ]
-    for column, entry in firsts[::-1]:
+    firsts: list[tuple[int | None, Any]] = [(None, 0)]
+    for number, column in enumerate(group.columns[:_MOST_CELLS]):
+        if getattr(column.held, "ndim", 1) == 1 or str(column.held.dtype) == "object":
+            with contextlib.suppress(Exception):  # the sweep of that column will say so
+                firsts.append((number, as_list(column.entries(positions))[0]))
+    for source, entry in firsts[::-1]:
         for keys, leaf in _leaves(entry, ()):
             if isinstance(leaf, (str, os.PathLike)) and len(str(leaf)) < _LONGEST_PATH:
-                yield from (Cell(column, keys, form) for form in _FORMS)
+                yield from (Cell(source, keys, form) for form in _FORMS)
             elif isinstance(leaf, (int, np.integer)):
-                yield from (Cell(column, keys, width=width) for width in (0, *range(2, _WIDEST_NUMBER + 1)))
+                yield from (Cell(source, keys, width=width) for width in (0, *range(2, _WIDEST_NUMBER + 1)))
 
 
 def _leaves(entry: Any, keys: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -32,6 +32,7 @@ _COST_OF_A_FILE, _COST_OF_A_STAT, _COST_OF_A_GLANCE = 15_000, 3000, 1000
 _COST_OF_A_CHUNK, _WORTH_A_CHILD, _MAY_NOT_FINISH = 16_000_000, 50_000_000, 1_000_000_000
 _MOST_CHUNKS, _MOST_CHILDREN, _MOST_SUSPECTS, _MOST_STRONG = 20_000, 4, 48, 12
 _LONGEST_CHUNK = 2**18  # entries, each of which takes a few indices of memory
+_ENTRIES_COSTED = 3
 _LEARNING_SHARE = 0.4  # of the time, at most
 _GRACE_SECONDS = 0.1  # for a chunk of files that is under way at the deadline
 
@@ -62,7 +63,15 @@ class Sweep:
     bad_files: dict[Fault, dict[int, str]] = field(default_factory=dict)  # by sample
     links: dict[FieldPath, tuple[str, bool] | None] = field(default_factory=dict)  # of links.py
     templates: list[tuple[Group, Template]] = field(default_factory=list, repr=False)
-    own_fault: str = ""
+    passed_over: dict[str, str] = field(default_factory=dict)  # what could not be looked through, with the error
+
+    @contextlib.contextmanager
+    def passing_over(self, what: str) -> Iterator[None]:
+        """A dataset may hold anything at all, so what cannot be looked through is no cause for a warning."""
+        try:
+            yield
+        except Exception as error:
+            self.passed_over.setdefault(what, error_text(error))
 
     def file_of(self, index: int) -> str:
         """The first that a sample opens, by what was learned of other samples."""
@@ -118,19 +127,22 @@ def sweep(loader: Loader, seconds: float, ranks: Ranks) -> Sweep:
     """This rank's share."""
     began, found = time.monotonic(), Sweep()
     deadline, groups = began + seconds, list[Group]()
-    try:
+    tasks: list[_Task] = []
+    with found.passing_over("what it holds"):
         groups += itertools.takewhile(lambda _: time.monotonic() < deadline, groups_of(loader.parts))
-        file_tasks = _learn(loader, groups, began + _LEARNING_SHARE * seconds)
-        found.columns = [(group, column) for group in groups for column in group.columns]
-        tasks = [_Task(*one, Swept(one[1].name, 0, len(one[0].outer)), _cost(one[1])) for one in found.columns]
-        tasks += file_tasks
-        found.templates = [(task.group, task.source) for task in tasks if not isinstance(task.source, Column)]
-        found.swept = [task.swept for task in tasks if task.group.dataset is not None]
-        passes = sorted((one for task in tasks for one in task.with_a_first_pass()), key=lambda task: task.total_cost)
-        for _, alike in itertools.groupby(passes, lambda task: task.may_wait):
-            _run(list(alike), found, deadline, ranks)
-    except Exception as error:
-        found.own_fault = error_text(error)
+    with found.passing_over("its files"):
+        tasks += _learn(loader, groups, began + _LEARNING_SHARE * seconds)
+    found.templates = [(task.group, task.source) for task in tasks if not isinstance(task.source, Column)]
+    for group in groups:
+        for column in group.columns:
+            with found.passing_over(column.name):
+                tasks.append(_Task(group, column, Swept(column.name, 0, len(group.outer)), _cost(column)))
+    passes = sorted((one for task in tasks for one in task.with_a_first_pass()), key=lambda task: task.total_cost)
+    for _, alike in itertools.groupby(passes, lambda task: task.may_wait):
+        _run(list(alike), found, deadline, ranks)
+    tasks = [task for task in tasks if task.group.dataset is not None and task.swept.what not in found.passed_over]
+    found.swept = [task.swept for task in tasks]
+    found.columns = [(task.group, task.source) for task in tasks if isinstance(task.source, Column)]
     found.index_gaps = [index for group in groups for index in group.gaps]
     strong = list(itertools.chain(found.index_gaps, found.tally.strong_suspects()))[:_MOST_STRONG]
     others = itertools.chain(found.tally.weak_suspects(), found.tally.strong_suspects())
@@ -139,8 +151,9 @@ def sweep(loader: Loader, seconds: float, ranks: Ranks) -> Sweep:
 
 
 def _cost(column: Column) -> int:
-    first = column.entries(range(1))
-    return max(first.size, 1) if isinstance(first, np.ndarray) else cost_of(as_list(first)[0])
+    few = column.entries(np.unique(np.linspace(0, len(column.rows) - 1, _ENTRIES_COSTED).astype(np.int64)))
+    costs = [few[0].size] if isinstance(few, np.ndarray) else list(map(cost_of, as_list(few)))
+    return max(sum(costs) // len(costs), 1)
 
 
 def _learn(loader: Loader, groups: list[Group], deadline: float) -> list[_Task]:
@@ -168,24 +181,28 @@ def _learn(loader: Loader, groups: list[Group], deadline: float) -> list[_Task]:
 
 
 def _run(tasks: list[_Task], found: Sweep, deadline: float, ranks: Ranks) -> None:
-    def look(chunk: tuple[_Task, range]) -> tuple[Tally, int]:
-        (task, positions), tally = chunk, Tally(chunk[0].is_shallow)
+    def look(chunk: tuple[_Task, range]) -> tuple[Tally, int, dict[str, str]]:
+        (task, positions), tally, own, count = chunk, Tally(chunk[0].is_shallow), Sweep(), 0
         owners = take(task.group.outer, positions)
-        if isinstance(task.source, Column):
-            look_at(tally, task.source.name, task.source.entries(positions), owners)
-            return tally, len(positions)
-        paths = paths_of(task.source, task.group, positions)
-        return tally, look_at_files(tally, task.swept.what, paths, owners, deadline)
+        with own.passing_over(task.swept.what):
+            if isinstance(task.source, Column):
+                look_at(tally, task.source.name, task.source.entries(positions), owners)
+                count = len(positions)
+            else:
+                paths = paths_of(task.source, task.group, positions)
+                count = look_at_files(tally, task.swept.what, paths, owners, deadline)
+        return tally, count, own.passed_over
 
     chunks = [chunk for task in tasks for chunk in task.chunks()][ranks.rank :: ranks.size]
     worth = sum(task.total_cost for task in tasks) // _WORTH_A_CHILD + 1
     children = min(ranks.cores, _MOST_CHILDREN, worth) if tasks[0].may_wait else 0
-    for (task, positions), (tally, count) in _each(look, chunks, deadline, children, only_reads=True):
+    for (task, positions), (tally, count, passed_over) in _each(look, chunks, deadline, children, only_reads=True):
         if task.is_shallow:
             task.swept.glanced_at += count
         else:
             task.swept.count += count
         found.tally.merge(tally)
+        found.passed_over |= passed_over
         if not isinstance(task.source, Column) and tally.faults:
             paths = dict(zip(take(task.group.outer, positions).tolist(), paths_of(task.source, task.group, positions)))
             for (_, fault), owners in tally.faults.items():
