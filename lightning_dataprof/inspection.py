@@ -47,7 +47,7 @@ from .stats.result import Memento, Stats
 READING_SHARE, TRYING_SHARE = 0.6, 0.25
 _GENERATORS_SHARE, _LONGEST_FOR_GENERATORS = 0.125, 10.0
 _TRAIN_WEIGHT = 1.5  # train gets this many times the reading time of another split
-_LARGE_TRAIN_SHARE = 0.85  # at least, of which it takes only what its sweep needs
+_LARGE_TRAIN_SHARE, _LARGE_SPLIT_SHARE = 0.85, 0.35  # at least: of the time left for reading, and of the budget
 _HELD_DATA_SECONDS = 0.5
 _LEAST_USEFUL_SECONDS = 0.2  # for a loader; of very many, the first get this and the rest are watched
 _ROLES_BY_LIMIT = {Limited.LABEL: Role.LABEL, Limited.ID: Role.TOKENS}
@@ -138,13 +138,15 @@ class Inspection:
             own, began = list(group), time.monotonic()
             share = weight(split) / sum(map(weight, later[later.index(split) :]))
             others_wait = share < 1
-            if others_wait and split == "train" and any((one.length or 0) > ahead.VERY_MANY for one in own):
-                share = max(share, _LARGE_TRAIN_SHARE)
-            deadline = began + self._reading_seconds * share
+            seconds = self._reading_seconds * share
+            if any((one.length or 0) > ahead.VERY_MANY for one in own):  # a sweep takes only what it needs
+                for_train = self._reading_seconds * _LARGE_TRAIN_SHARE if split == "train" else 0
+                seconds = max(seconds, for_train, self.options.budget * _LARGE_SPLIT_SHARE)
+            deadline = began + seconds
             for position, loader in enumerate(own):
                 left = deadline - time.monotonic()
                 seconds = min(left, max(left / (len(own) - position), _LEAST_USEFUL_SECONDS))
-                sparing = others_wait or position + 1 < len(own)
+                sparing = others_wait or position + 1 < len(own) or left > self._reading_seconds
                 self._keep(self._read(loader, 0 if loader.will_change else seconds, self.ranks, sparing))
             self._reading_seconds -= time.monotonic() - began
         scans = [self.scans[loader.name] for loader in queue]
@@ -153,6 +155,11 @@ class Inspection:
             scan.read = sum(read for read, *_ in shares)
             scan.stopped_by = next((gap for _, gap, _ in shares if gap), None)
             scan.sweep.swept = of_all_ranks([swept for *_, swept in shares])
+
+    @property
+    def unspent_seconds(self) -> float:
+        """Of those for reading. A long sweep may have overdrawn them."""
+        return self._reading_seconds
 
     def hold_back_unfinished(self, loaders: Sequence[Loader]) -> None:
         """What looks wrong in a dataset that a start hook may yet complete is not held against it."""
@@ -241,10 +248,11 @@ class Inspection:
     def look_ahead_of_its_request(self, loaders: Sequence[Loader]) -> None:
         """On this rank alone, at loaders that are like those which the run will ask for in a later epoch."""
         self.statistics.give(find_normalizers([loader.uses for loader in loaders]))
-        for loader in loaders:
-            if (seconds := min(self._reading_seconds, self.options.budget * READING_SHARE) / len(loaders)) > 0:
-                self._keep(self._read(loader, seconds, ALONE))
-                self.judge_samples([loader])
+        began = time.monotonic()
+        for loader in loaders if self.unspent_seconds > 0 else ():
+            self._keep(self._read(loader, self.unspent_seconds / len(loaders), ALONE, sparing=True))
+            self.judge_samples([loader])
+        self._reading_seconds -= time.monotonic() - began
 
     def explain_failed_batch(self, loader: Loader, indices: list[int], seen: Seen | None, error: Exception) -> None:
         """Name the sample that made a loader raise: by reading its batch again in a sealed child, or as it was seen."""

@@ -18,7 +18,7 @@ from ..observe.machine import Ranks, free_memory, free_shared_memory
 from ..observe.scan import Scan
 from ..rules.resources import InFlight
 
-_DISK_SECONDS, _LONGEST_FOR_DISK = 0.1, 0.25  # the second, to come to the fewest files
+_DISK_SECONDS, _LONGEST_FOR_DISK = 0.05, 0.25  # the second, to come to the fewest files
 _FEWEST_FILES, _MOST_FILES = 200, 20_000  # whose sizes stand for all
 
 

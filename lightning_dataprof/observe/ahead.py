@@ -33,6 +33,7 @@ _FIRST_OF_A_PART = 3  # samples of each member of a ConcatDataset that are read 
 _BEFORE_SUSPECTS = 3  # ordinary samples that are read first, so that the odd ones have something to differ from
 _SWEEPING_SHARE = 0.75  # of the time, at most
 _LEAST_READING = 0.3  # seconds, after a sweep
+_MOST_READING = 0.45  # of the time, after a sweep of very many
 _GRACE = 0.5  # seconds
 VERY_MANY = 5000  # samples; only a sweep can cover that many
 _MOST_LOST, _MOST_FAILURES = 3, 50
@@ -129,9 +130,10 @@ def _read(loader: Loader, deadline: float, ranks: Ranks, most: int | None, spari
         return _unread(loader, Why.UNKNOWN_ORDER)
     if not len(loader.reachable):
         return Scan(loader)
-    swept = _swept(loader, deadline - time.monotonic() if most is None else 0, ranks)
-    if sparing and len(loader.reachable) > VERY_MANY:
-        deadline = min(deadline, time.monotonic() + _LEAST_READING)
+    seconds = deadline - time.monotonic()
+    swept = _swept(loader, seconds if most is None else 0, ranks)
+    if len(loader.reachable) > VERY_MANY and (sparing or swept.swept):  # the time is worth more elsewhere
+        deadline = min(deadline, time.monotonic() + (_LEAST_READING if sparing else _MOST_READING * seconds))
     if swept.swept:
         deadline = max(deadline, time.monotonic() + _LEAST_READING)
     plan, detailed = _plan(loader, deadline)

@@ -85,6 +85,8 @@ class ModelChecker:
             scans = [scan for scan in (lane.scan, *later) if scan.loader.name not in self._tried]
             self._tried |= {scan.loader.name for scan in scans}
             trials = [trial for scan in scans for trial in self._trials(scan, lane)]
+            if lane.loader.split == "train":
+                self._seconds += max(self.inspection.unspent_seconds, -self._seconds / 2)
             seconds = self._seconds - (self._kept_for_train if self.trainer.sanity_checking else 0)
             began = time.monotonic()
             made = self.inspection.try_model(self.model, self.stepper, trials, seconds)

@@ -13,7 +13,7 @@ import numpy as np
 from torch.utils.data import TensorDataset
 
 from ...words import error_text
-from ..child import Lost, can_seal, in_children
+from ..child import Lost, can_seal, in_child, in_children
 from ..datasets import take
 from ..fields import Array, FieldPath
 from ..libraries import opens_only_its_list
@@ -131,7 +131,7 @@ def sweep(loader: Loader, seconds: float, ranks: Ranks) -> Sweep:
     with found.passing_over("what it holds"):
         groups += itertools.takewhile(lambda _: time.monotonic() < deadline, groups_of(loader.parts))
     with found.passing_over("its files"):
-        tasks += _learn(loader, groups, began + _LEARNING_SHARE * seconds)
+        tasks += _learn(loader, groups, began + _LEARNING_SHARE * seconds, deadline)
     found.templates = [(task.group, task.source) for task in tasks if not isinstance(task.source, Column)]
     for group in groups:
         for column in group.columns:
@@ -156,17 +156,18 @@ def _cost(column: Column) -> int:
     return max(sum(costs) // len(costs), 1)
 
 
-def _learn(loader: Loader, groups: list[Group], deadline: float) -> list[_Task]:
+def _learn(loader: Loader, groups: list[Group], reading_ends: float, deadline: float) -> list[_Task]:
     """Returns the tasks for files, and adds to the groups the memory maps that their reads open."""
 
     def learn(group: Group) -> tuple[list[Template], set[MemoryMap]]:
-        return learn_files(loader, group, deadline)
+        return learn_files(loader, group, reading_ends if in_child() else deadline)
 
     may_open_files = [one for one in groups if not isinstance(one.dataset, (TensorDataset, *Array, type(None)))]
     to_read = [group for group in may_open_files if not opens_only_its_list(group.dataset)]
     learned = dict(_each(learn, [group for group in may_open_files if group not in to_read], deadline, count=0))
-    learned |= _each(learn, to_read, deadline, count=1)
-    learned |= _each(learn, [group for group in to_read if group not in learned], deadline, count=0)
+    learned |= _each(learn, to_read, reading_ends, count=1)
+    unlearned = [group for group in to_read if group not in learned or learned[group] == ([], set())]
+    learned |= _each(learn, unlearned, deadline, count=0)  # where a read was stopped, or took too long
     tasks, known = [], set()
     for group, (templates, maps) in learned.items():
         for mapped in (one for one in maps if one.shape[0] >= len(group.dataset)):
