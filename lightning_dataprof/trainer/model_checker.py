@@ -85,6 +85,7 @@ class ModelChecker:
             scans = [scan for scan in (lane.scan, *later) if scan.loader.name not in self._tried]
             self._tried |= {scan.loader.name for scan in scans}
             trials = [trial for scan in scans for trial in self._trials(scan, lane)]
+            trials.sort(key=lambda trial: trial.kind is BatchKind.UNUSUAL)  # first those that the run is sure to meet
             if lane.loader.split == "train":
                 self._seconds += max(self.inspection.unspent_seconds, -self._seconds / 2)
             seconds = self._seconds - (self._kept_for_train if self.trainer.sanity_checking else 0)
